@@ -1,0 +1,92 @@
+"""Which items differ, under a `Rule` of the planner.
+
+The answer is a uint32 that is non-zero where they do. Such words are cheap to OR together, where
+the compiler would spend three instructions an item on collecting booleans.
+"""
+
+import triton
+import triton.language as tl
+
+from tritensor.kernels.casts import cast, split_complex, value_type
+
+
+@triton.jit
+def differences(
+    first: tl.tensor,
+    second: tl.tensor,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    RULE: tl.constexpr,
+    NATIVE_FLOAT8: tl.constexpr,
+) -> tl.tensor:
+    if RULE.packed or RULE.common.kind == "bits":
+        found = _in_words(first, second, SECOND.size, RULE)
+    else:
+        first, second = cast(first, FIRST, RULE.common, NATIVE_FLOAT8), cast(second, SECOND, RULE.common, NATIVE_FLOAT8)
+        found = _in_words(first, second, RULE.common.size, RULE)
+    return found
+
+
+@triton.jit
+def _in_words(first: tl.tensor, second: tl.tensor, SIZE: tl.constexpr, RULE: tl.constexpr) -> tl.tensor:
+    """Compares words of SIZE bytes, each holding one or more values of the rule's dtype."""
+    ITEM: tl.constexpr = RULE.common
+    if SIZE > 4 and (ITEM.size < SIZE or not ITEM.has_nan):
+        lefts, rights = _halves(first, SIZE), _halves(second, SIZE)
+        found = _in_words(lefts[0], rights[0], SIZE // 2, RULE) | _in_words(lefts[1], rights[1], SIZE // 2, RULE)
+    elif ITEM.kind == "bool":
+        found = _nonzero_lanes(first.to(tl.uint32), 0x7F7F7F7F) ^ _nonzero_lanes(second.to(tl.uint32), 0x7F7F7F7F)
+    elif not ITEM.has_nan:
+        found = (first ^ second).to(tl.uint32)
+    elif ITEM.size < 4:
+        found = _in_narrow_floats(first.to(tl.uint32), second.to(tl.uint32), RULE)
+    else:
+        unequal, first_nan, second_nan = _in_wide_floats(first, second, ITEM)
+        found = (unequal & ~(first_nan & second_nan) if RULE.equal_nan else unequal).to(tl.uint32)
+    return found
+
+
+@triton.jit
+def _in_wide_floats(first: tl.tensor, second: tl.tensor, ITEM: tl.constexpr) -> tl.tuple:
+    """Where the two are unequal, and where each is NaN. A complex number is NaN if either part is."""
+    if ITEM.kind == "complex":
+        lefts, rights = split_complex(first, ITEM), split_complex(second, ITEM)
+        real = _in_wide_floats(lefts[0], rights[0], ITEM.part)
+        imaginary = _in_wide_floats(lefts[1], rights[1], ITEM.part)
+        result = real[0] | imaginary[0], real[1] | imaginary[1], real[2] | imaginary[2]
+    else:
+        left, right = first.to(value_type(ITEM), bitcast=True), second.to(value_type(ITEM), bitcast=True)
+        result = left != right, left != left, right != right
+    return result
+
+
+@triton.jit
+def _in_narrow_floats(first: tl.tensor, second: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    """Two or four floats at a time. Adding to a magnitude sets its lane's top bit once it passes a threshold."""
+    ONES: tl.constexpr = 0x00010001 if RULE.common.size == 2 else 0x01010101
+    MAGNITUDES: tl.constexpr = 0x7FFF7FFF if RULE.common.size == 2 else 0x7F7F7F7F
+    PAST_NUMBERS: tl.constexpr = MAGNITUDES - ONES * RULE.common.largest_code
+    magnitude = first & MAGNITUDES
+    # The sign of a zero does not count.
+    changed = (first ^ second) & ((magnitude + MAGNITUDES) | MAGNITUDES)
+    nan = (magnitude + PAST_NUMBERS) & (MAGNITUDES + ONES)
+    if RULE.equal_nan:
+        found = _nonzero_lanes(changed, MAGNITUDES) & ~(nan & ((second & MAGNITUDES) + PAST_NUMBERS))
+    else:
+        found = changed | nan
+    return found
+
+
+@triton.jit
+def _nonzero_lanes(word: tl.tensor, BELOW_TOP: tl.constexpr) -> tl.tensor:
+    """The top bit of each lane that is not zero."""
+    return (((word & BELOW_TOP) + BELOW_TOP) | word) & (0xFFFFFFFF - BELOW_TOP)
+
+
+@triton.jit
+def _halves(word: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    if SIZE == 16:
+        low, high = tl.split(word)
+    else:
+        low, high = word.to(tl.uint32), (word >> 32).to(tl.uint32)
+    return low, high

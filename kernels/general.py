@@ -1,0 +1,26 @@
+"""The fallback pattern."""
+
+import triton
+import triton.language as tl
+
+from tritensor.kernels.indices import locate
+from tritensor.kernels.items import advance, load_items
+
+
+@triton.jit
+def general(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> tl.tuple:
+    """Serves any strides and assumes nothing. A block is consecutive items in the target's order, one a lane."""
+    count, axes = geometry
+    index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
+    inside = index < count
+    read, write = locate(index, axes)
+    bits = load_items(advance(source, read, SOURCE), inside, SOURCE)
+    return ((bits, advance(target, write, TARGET), inside),)

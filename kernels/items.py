@@ -1,0 +1,38 @@
+"""Loads and stores of items as bits.
+
+Triton has no 16-byte type, so such an item is two 64-bit halves on an extra last axis.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def advance(pointer: tl.tensor, count: tl.tensor, ITEM: tl.constexpr, UNIT: tl.constexpr = 1) -> tl.tensor:
+    """`count` steps of UNIT items further. Scaled in 64 bits, which makes it one instruction."""
+    return pointer + count.to(tl.int64) * (UNIT * 2 if ITEM.size == 16 else UNIT)
+
+
+@triton.jit
+def vectors_at(pointer: tl.tensor, offsets: tl.tensor, ITEM: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    """Pointers to a [lanes, VECTOR] block, from offsets that count vectors."""
+    return advance(advance(pointer, offsets, ITEM, VECTOR)[:, None], tl.arange(0, VECTOR)[None, :], ITEM)
+
+
+@triton.jit
+def load_items(pointers: tl.tensor, mask: tl.tensor, ITEM: tl.constexpr) -> tl.tensor:
+    if ITEM.size == 16:
+        pointers, mask = _halves(pointers, mask)
+    return tl.load(pointers, mask, other=0)
+
+
+@triton.jit
+def store_items(pointers: tl.tensor, bits: tl.tensor, mask: tl.tensor, ITEM: tl.constexpr) -> None:
+    if ITEM.size == 16:
+        pointers, mask = _halves(pointers, mask)
+    tl.store(pointers, bits, mask)
+
+
+@triton.jit
+def _halves(pointers: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    return tl.expand_dims(pointers, -1) + tl.arange(0, 2), tl.expand_dims(mask, -1)

@@ -1,0 +1,46 @@
+"""Rearrangements inside one thread's vector, which cost no shuffle and no shared memory."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def reverse_vectors(vectors: tl.tensor) -> tl.tensor:
+    """Each row of a [lanes, vector] block backwards. `tl.flip` would do, but is very slow to interpret."""
+    LANES: tl.constexpr = vectors.shape[0]
+    VECTOR: tl.constexpr = vectors.shape[1]
+    if VECTOR > 1:
+        even, odd = tl.split(tl.reshape(vectors, [LANES, VECTOR // 2, 2]))
+        vectors = tl.reshape(tl.join(reverse_vectors(odd), reverse_vectors(even)), [LANES, VECTOR])
+    return vectors
+
+
+@triton.jit
+def transpose_words(words: tl.tuple) -> tl.tuple:
+    """Takes 2 words of two items, or 4 of four, as the rows of a square, and gives its columns."""
+    if len(words) == 4:
+        upper, lower = _exchange(words[0], words[1], 8), _exchange(words[2], words[3], 8)
+        even, odd = _exchange(upper[0], lower[0], 16), _exchange(upper[1], lower[1], 16)
+        columns = even[0], odd[0], even[1], odd[1]
+    else:
+        columns = _exchange(words[0], words[1], 16)
+    return columns
+
+
+@triton.jit
+def _exchange(first: tl.tensor, second: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """Swaps the odd fields of one word with the even fields of the other."""
+    EVEN: tl.constexpr = 0x00FF00FF if BITS == 8 else 0x0000FFFF
+    ODD: tl.constexpr = EVEN << BITS
+    return (first & EVEN) | ((second << BITS) & ODD), ((first >> BITS) & EVEN) | (second & ODD)
+
+
+@triton.jit
+def interleave(parts: tl.tuple, START: tl.constexpr = 0, STEP: tl.constexpr = 1) -> tl.tensor:
+    """A power of two of [rows, n] blocks as one [rows, n * len(parts)] block that takes from each in turn."""
+    if len(parts) == STEP:
+        result = parts[START]
+    else:
+        pairs = tl.join(interleave(parts, START, 2 * STEP), interleave(parts, START + STEP, 2 * STEP))
+        result = tl.reshape(pairs, [pairs.shape[0], 2 * pairs.shape[1]])
+    return result

@@ -1,0 +1,34 @@
+"""The pattern of plain copies, crops, flips and permutations that leave the fastest axis in place."""
+
+import triton
+import triton.language as tl
+
+from tritensor.kernels.indices import locate
+from tritensor.kernels.items import load_items, vectors_at
+from tritensor.kernels.registers import reverse_vectors
+
+
+@triton.jit
+def rows(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> tl.tuple:
+    """Serves a shared fastest axis, forwards or backwards, made of whole aligned vectors.
+
+    A block is consecutive vectors in the target's order, one a lane. The geometry counts vectors,
+    which proves their alignment to the compiler. A reversed row is read as descending vectors,
+    each turned round in its thread's registers.
+    """
+    count, axes = geometry
+    index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
+    inside = (index < count)[:, None]
+    read, write = locate(index, axes)
+    bits = load_items(vectors_at(source, read, SOURCE, CONFIG.vector), inside, SOURCE)
+    if CONFIG.reverse:
+        bits = reverse_vectors(bits)
+    return ((bits, vectors_at(target, write, TARGET, CONFIG.vector), inside),)

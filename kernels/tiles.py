@@ -1,0 +1,57 @@
+"""The pattern of transposes and of changes between contiguous and channels-last."""
+
+import triton
+import triton.language as tl
+
+from tritensor.kernels.indices import divide, locate
+from tritensor.kernels.items import advance, load_items
+from tritensor.kernels.registers import interleave, transpose_words
+
+
+@triton.jit
+def tiles(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> tl.tuple:
+    """Serves two sides whose fastest axes differ. Each side's run may be several axes, and ascends.
+
+    A block is one tile: the source is contiguous across it and the target down it. Triton sees
+    both, and transposes through shared memory between the load and the op's access. Each side's
+    lengths and strides count its vectors, which proves their alignment.
+    """
+    down, across, outer = geometry
+    height, row_tiles, row_axes, target_step = down
+    width, column_tiles, column_axes, source_step = across
+    rest, tile_row = divide(block, row_tiles)
+    rest, tile_column = divide(rest, column_tiles)
+    source_base, target_base = locate(rest, outer)
+
+    # With PACK above 1, both sides are 4-byte words of PACK items: a source word lies across, a target word down.
+    PACK: tl.constexpr = CONFIG.pack
+    row = tile_row * CONFIG.height + tl.arange(0, CONFIG.height)
+    column = tile_column * CONFIG.width + tl.arange(0, CONFIG.width)
+    rows_inside = _below(row, height * CONFIG.target_vector, CONFIG.whole)[:, None]
+    inside = rows_inside & _below(column, width * CONFIG.source_vector, CONFIG.whole)[None, :]
+    across_source = advance(source, column * source_step if CONFIG.stepped else column, SOURCE)[None, :]
+    loaded = ()
+    for k in tl.static_range(PACK):
+        row_start = source_base + locate(row * PACK + k, row_axes)[0]
+        pointers = advance(across_source, row_start[:, None], SOURCE, CONFIG.source_vector)
+        loaded += (load_items(pointers, inside, SOURCE),)
+    bits = loaded[0] if PACK == 1 else interleave(transpose_words(loaded))
+
+    column = tile_column * (CONFIG.width * PACK) + tl.arange(0, CONFIG.width * PACK)
+    inside = rows_inside & _below(column, width * (CONFIG.source_vector * PACK), CONFIG.whole)[None, :]
+    down_target = advance(target, row * target_step if CONFIG.stepped else row, TARGET)[:, None]
+    column_start = target_base + locate(column, column_axes)[1]
+    return ((bits, advance(down_target, column_start[None, :], TARGET, CONFIG.target_vector), inside),)
+
+
+@triton.jit
+def _below(index: tl.tensor, limit: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor:
+    return tl.full(index.shape, True, tl.int1) if ALWAYS else index < limit

@@ -1,0 +1,1 @@
+"""Workloads, the benchmark and the command line."""

@@ -1,0 +1,123 @@
+"""Two pretend GPUs under Triton's real C launcher. Needs gcc, and a process of its own.
+
+"Device" memory is host memory. A stand-in libcuda hands each launch back to Python, which decodes
+the raw parameters and gives them to the interpreter, so results are real.
+"""
+
+import contextlib
+import ctypes
+import re
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+import triton.backends.nvidia
+from triton.backends.compiler import GPUTarget
+
+from tritensor._arrays import devices, exports
+from tritensor._executors.triton_path import internals, targets
+
+SOURCE = """
+typedef void (*handler)(unsigned *config, void *function, void **parameters);
+handler on_launch;
+int cuLaunchKernelEx(unsigned *config, void *function, void **parameters, void **extra) {
+  if (on_launch) on_launch(config, function, parameters);
+  return 0;
+}
+int cuCtxGetCurrent(void **context) { *context = &on_launch; return 0; }
+int cuPointerGetAttribute(unsigned long *result, int which, unsigned long pointer) { *result = pointer; return 0; }
+"""
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+    )
+
+
+HANDLER = ctypes.CFUNCTYPE(None, ctypes.POINTER(LaunchConfig), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+
+
+class NullGpus:
+    def __init__(self, folder, execute=True):
+        self.current, self.launches, self.loaded, self._variants = 0, [], [], {}
+        library = _build_libcuda(Path(folder))
+        self._handler = HANDLER(self._on_launch)
+        if execute:
+            ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(self._handler, ctypes.c_void_p).value
+        triton.knobs.nvidia.libcuda_path = str(folder)
+        from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
+
+        self.launcher_cls, self.utils = CudaLauncher, CudaUtils()
+        self.utils.load_binary = self._load
+        self.utils.unload_module = lambda module: None
+        self.utils.get_device_properties = lambda device: {"max_shared_mem": 227 * 1024}
+        triton.runtime.driver.set_active(self)
+
+        compile_variant = targets.compile_variant
+
+        def remembering(variant, target):
+            compiled = compile_variant(variant, target)
+            self._variants[compiled.kernel] = variant
+            return compiled
+
+        targets.compile_variant = remembering
+        torch.cuda.device_count, torch.cuda.current_device, torch.cuda.device = (
+            lambda: 2,
+            self.get_current_device,
+            self._on,
+        )
+        devices.gpu_bytes = lambda count, device: torch.empty(count, dtype=torch.uint8)
+        exports.dlpack_device = lambda device: (1, 0)
+
+    def get_current_device(self):
+        return self.current
+
+    def get_current_stream(self, device):
+        return 100 + device
+
+    def get_current_target(self):
+        return GPUTarget("cuda", (90, 80)[self.current], 32)
+
+    @contextlib.contextmanager
+    def _on(self, device):
+        before, self.current = self.current, device
+        try:
+            yield
+        finally:
+            self.current = before
+
+    def _load(self, name, binary, shared, device):
+        self.loaded.append(SimpleNamespace(variant=self._variants.get(binary), device=device))
+        return 1, len(self.loaded), 0, 0, 1024
+
+    def _on_launch(self, config, function, parameters):
+        kernel, config, slots = self.loaded[function - 1], config.contents, iter(range(1000))
+
+        def decode(kind):
+            if isinstance(kind, tuple):
+                return tuple(map(decode, kind))
+            return {"i32": ctypes.c_int32}.get(kind, ctypes.c_int64).from_address(parameters[next(slots)]).value
+
+        programs = config.grid[0]
+        internals.interpret_programs(
+            kernel.variant, decode(kernel.variant.types), programs, range(programs), lambda *_: True
+        )
+        self.launches.append((self.current, kernel.device, config.stream))
+
+
+def _build_libcuda(folder):
+    driver = "".join(file.read_text() for file in Path(triton.backends.nvidia.__path__[0]).glob("driver.*"))
+    names = {*re.findall(r"\bcu[A-Z]\w+", driver)} - {*re.findall(r"\bcu[A-Z]\w+", SOURCE)}
+    stubs = "".join(
+        f"int {name}{suffix}() {{ return 0; }}\n" for name in names for suffix in ("", "_v2") if "_v" not in name
+    )
+    library = folder / "libcuda.so.1"
+    command = ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", library]
+    subprocess.run(command, input=SOURCE + stubs, text=True, check=True)
+    return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)

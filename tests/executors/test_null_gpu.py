@@ -1,0 +1,100 @@
+"""The code that only a GPU reaches, run end to end against pretend ones."""
+
+import multiprocessing
+import pickle
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import tritensor as tt
+from tests.executors.null_gpu import NullGpus
+from tests.helpers import assert_same_bits
+from tests.kernels.cases import CASES, case
+
+gpus = None
+
+
+def install(folder):
+    global gpus
+    gpus = NullGpus(folder)
+
+
+@pytest.fixture(scope="module")
+def in_own_process(tmp_path_factory):
+    if not shutil.which("gcc") or torch.cuda.is_available():
+        pytest.skip("needs gcc, and no real GPU")
+    context, folder = multiprocessing.get_context("spawn"), tmp_path_factory.mktemp("libcuda")
+    with ProcessPoolExecutor(1, context, install, (folder,)) as pool:
+        yield lambda scenario: pool.submit(scenario).result()
+
+
+def every_pattern():
+    for name in CASES:
+        source, expected = case(name)
+        whole = tt.wrap(source)
+        storage = whole.as_strided(
+            1 + sum((size - 1) * abs(step) for size, step in zip(whole.shape, whole.stride(), strict=True)), 1, 0
+        )
+        x = storage.to("cuda").as_strided(whole.shape, whole.stride(), whole.storage_offset())
+        gpus.launches.clear()
+        result = tt.copy(x, dtype=expected.dtype, memory_format="contiguous")
+        assert (result.device, len(gpus.launches)) == ("cuda:0", 1)
+        assert_same_bits(result.to("cpu"), expected)
+        assert tt.equal(x, x.contiguous())
+
+
+def own_device_and_stream():
+    values = np.arange(6, dtype=np.float32)
+    for index in (0, 1, 0):
+        x = tt.wrap(values).to(f"cuda:{index}")
+        gpus.launches.clear()
+        assert x.flip(0).tolist() == [5, 4, 3, 2, 1, 0]
+        assert (gpus.launches, gpus.current) == ([(index, index, 100 + index)], 0)
+
+
+def equal_and_its_flag():
+    a, flag = tt.wrap(np.arange(5000)).to("cuda"), tt.empty((), dtype="bool", device="cuda")
+    b = a.clone()
+    assert tt.equal(a, b) is True
+    assert tt.equal(a, b, out=flag).item() is True
+    b[-1] = 0
+    assert tt.equal(a, b) is False
+    assert tt.equal(a, b, out=flag).item() is False
+    assert tt.equal(a, a, out=flag).item() is True
+
+
+def crossing_devices():
+    values = np.arange(24, dtype=np.int16).reshape(4, 6)
+    x = tt.wrap(values)[::-1, ::2].to("cuda:1", "float32")
+    y = tt.empty((2, 3, 4), dtype="int64", device="cuda:0").mT
+    y[...] = x
+    assert y.tolist() == [values[::-1, ::2].tolist()] * 2
+    twin = pickle.loads(pickle.dumps(x.mT))
+    assert (twin.device, twin.stride(), twin.tolist()) == ("cuda:1", (1, 3), x.mT.tolist())
+    z = torch.tensor([1 + 2j])
+    assert tt.empty(1, dtype=z.dtype, device="cuda").copy_(z.conj()).item() == 1 - 2j
+    for mixed in (lambda: tt.equal(x, y), lambda: tt.copy(values[:, :3], out=x), x.numpy):
+        with pytest.raises(ValueError, match="cuda:1"):
+            mixed()
+
+
+def growing():
+    x = tt.wrap(np.arange(3)).to("cuda")
+    gpus.launches.clear()
+    assert x.resize_(1000)[:3].tolist() == [0, 1, 2]
+    assert len(gpus.launches) == 1
+
+
+def wide_offsets():
+    x = tt.empty(2**31 + 1, dtype="uint8", device="cuda")[:: 2**30].copy_(np.array([1, 2, 3]))
+    assert x.flip(0).tolist() == [3, 2, 1]
+
+
+@pytest.mark.parametrize(
+    "scenario", [every_pattern, own_device_and_stream, equal_and_its_flag, crossing_devices, growing, wide_offsets]
+)
+def test_scenario(in_own_process, scenario):
+    in_own_process(scenario)

@@ -1,0 +1,104 @@
+"""Arrays for tests, and comparisons that do not go through tritensor."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import tritensor as tt
+from tritensor._executors.base import Executor
+from tritensor._executors.selection import using
+
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"]
+COMPLEX = ["complex64", "complex128"]
+DTYPES = ["bool", *INTEGERS, *FLOATS, *COMPLEX]
+ONE_OF_EACH_SIZE = ["uint8", "bfloat16", "float32", "int64", "complex128"]
+
+
+def np_dtype(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+
+    @property
+    def device(self):
+        return "cuda:0" if self.name == "cuda" else "cpu"
+
+    def torch(self, values, dtype=None):
+        """A fresh contiguous torch tensor on this path's device."""
+        array = np.array(values, dtype=dtype and np_dtype(dtype), order="C")
+        raw = torch.empty(array.nbytes, dtype=torch.uint8)
+        raw.numpy()[:] = array.reshape(-1).view(np.uint8)
+        return raw.to(self.device, copy=True).view(getattr(torch, array.dtype.name)).view(array.shape)
+
+    def wrap(self, values, dtype=None):
+        return tt.wrap(self.torch(values, dtype))
+
+
+def host(x):
+    """Any array as NumPy, read through torch alone."""
+    if isinstance(x, np.ndarray):
+        return x
+    if isinstance(x, tt.Tensor):
+        if x.device == "cpu":
+            return x.numpy()
+        backwards = [dim for dim, stride in enumerate(x.stride()) if stride < 0]
+        return np.flip(host(x.flipped(backwards).torch()), backwards)
+    name = str(x.dtype).removeprefix("torch.")
+    x = x.detach().resolve_conj().resolve_neg()
+    words = x if x.is_complex() else x.view(getattr(torch, f"int{8 * x.element_size()}"))
+    return words.cpu().clone().numpy().view(np_dtype(name))
+
+
+def random_bits(shape, dtype, seed=0):
+    """Every bit pattern is likely: NaN payloads, subnormals, and bools other than 0 and 1."""
+    dtype = np_dtype(dtype)
+    count = int(np.prod(shape)) * dtype.itemsize
+    return np.random.default_rng(seed).integers(0, 256, count, np.uint8).view(dtype).reshape(shape)
+
+
+def random_numbers(shape, dtype, seed=0):
+    """Small whole numbers, which every dtype but bool and the float8s holds exactly."""
+    return np.asarray(np.random.default_rng(seed).integers(0, 100, shape)).astype(np.float32).astype(np_dtype(dtype))
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = host(actual), host(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(_bytes(actual), _bytes(expected))
+
+
+def assert_same_values(actual, expected):
+    """The same bits, except that any NaN stands for any NaN."""
+    actual, expected = host(actual), host(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    actual, expected = (np.ascontiguousarray(side).reshape(-1) for side in (actual, expected))
+    if actual.dtype.kind == "c":
+        actual, expected = actual.view(actual.real.dtype), expected.view(actual.real.dtype)
+    with np.errstate(all="ignore"):
+        numbers = ~((actual != actual) & (expected != expected))
+    assert_same_bits(actual[numbers], expected[numbers])
+
+
+def plans_of(function, *args, **kwargs):
+    """The plans that a call would run, without compiling or running them."""
+    plans = []
+
+    class Notes(Executor):
+        moves_data = False
+
+        def run(self, plan, source, target, flag=None):
+            plans.append(plan)
+
+    with using(Notes(), Notes()):
+        function(*args, **kwargs)
+    return plans
+
+
+def _bytes(array):
+    return np.frombuffer(array.tobytes(), np.uint8).reshape(array.size, array.itemsize)

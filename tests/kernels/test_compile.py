@@ -1,0 +1,67 @@
+"""The interpreter accepts code that the compiler does not, so every variant is compiled too."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import tritensor as tt
+from tests.helpers import COMPLEX, DTYPES, np_dtype
+from tests.kernels.cases import CASES, case
+
+pytestmark = pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+
+
+def compiled(function, *args, target, **kwargs):
+    (launch,) = tt.explain(function, *args, target=target, **kwargs).launches
+    assert launch.compiled.asm["hsaco" if target.startswith("gfx") else "cubin"]
+    assert target.startswith("gfx") or not launch.code.spilled
+    return launch.compiled
+
+
+def zeros(dtype):
+    return np.zeros(64, np_dtype(dtype))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_patterns(name, target, index_bits):
+    source, expected = case(name)
+    pattern = CASES[name][0]
+    assert compiled(tt.copy, source, out=expected, target=target).name == f"tritensor_copy_{pattern}"
+    assert compiled(tt.equal, source, expected, target=target).name.startswith("tritensor_equal_")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_casts_from_and_to_each_dtype(dtype, target):
+    """A cast decodes and then encodes, so these reach every branch that any pair does."""
+    for other in COMPLEX if dtype in COMPLEX else ["float64", "int32"]:
+        compiled(tt.copy, zeros(dtype), dtype=other, target=target)
+    for other in ["bfloat16", "complex128"] if dtype in ["bool", *COMPLEX] else ["float32", "uint64"]:
+        compiled(tt.copy, zeros(other), dtype=dtype, target=target)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float8_e4m3fn", "bfloat16", "float32", "float64", *COMPLEX])
+def test_comparisons(dtype, target):
+    a, b = zeros(dtype), zeros(dtype)
+    compiled(tt.equal, a, b, target=target)
+    compiled(tt.equal, a[::11], b[::11], equal_nan=True, target=target)
+    compiled(tt.equal, a, zeros("float16"), target=target)
+
+
+def test_aliases_and_lazy_bits(target):
+    z = torch.zeros(64, dtype=torch.complex128)
+    compiled(tt.equal, z, z, target=target)
+    compiled(tt.equal, z, z.conj(), bitwise=True, target=target)
+    compiled(tt.copy, z.to(torch.complex64).conj(), target=target)
+    compiled(tt.copy, z.conj().imag, target=target)
+    compiled(tt.copy, torch._neg_view(z.real.to(torch.uint8)), target=target)
+
+
+@pytest.mark.parametrize("source", ["int32", "int64", "float64"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_compiler_keeps_both_roundings(source, dtype, target):
+    """The interpreter cannot see two conversions being fused into one, which rounds differently."""
+    code = compiled(tt.copy, zeros(source), dtype=dtype, target=target).asm["llir"]
+    assert re.search(r"(sitofp|fptrunc) .*(i32|i64|double).* to .*\bfloat\b", code)
+    assert not re.search(r"(sitofp|fptrunc) [^,]*(i32|i64|double)[^,]* to [^,]*(half|bfloat)", code)

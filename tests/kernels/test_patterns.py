@@ -1,0 +1,59 @@
+"""Each pattern in the interpreter, at both index widths, with its accesses watched."""
+
+import numpy as np
+import pytest
+
+import tritensor as tt
+from tests.helpers import assert_same_bits, plans_of
+from tests.kernels.cases import CASES, case
+from tritensor._executors.triton_path import interpreter
+from tritensor._plan import planner
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_planner_picks_the_pattern(name):
+    source, expected = case(name)
+    assert plans_of(tt.copy, source, out=expected)[0].schedule.pattern == CASES[name][0]
+
+
+def test_every_pattern_has_a_case():
+    patterns = {module.__name__.rpartition(".")[2] for module in planner.PATTERNS}
+    assert {pattern for pattern, *_ in CASES.values()} == patterns
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_byte_is_written_once(name, index_bits, monkeypatch):
+    source, expected = case(name)
+    out, writes, run = np.zeros_like(expected), np.zeros(expected.nbytes, int), interpreter.interpret_programs
+
+    def counting(variant, arguments, programs, chosen, watcher):
+        def count(kind, addresses, size):
+            if kind == "store":
+                np.add.at(writes, addresses.astype(np.int64)[:, None] - out.ctypes.data + np.arange(size), 1)
+            return watcher(kind, addresses, size)
+
+        assert variant.types[2] == f"i{index_bits}"
+        run(variant, arguments, programs, chosen, count)
+
+    monkeypatch.setattr(interpreter, "interpret_programs", counting)
+    with tt.interpret():
+        tt.copy(source, out=out)
+    assert_same_bits(out, expected)
+    assert (writes == 1).all()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_every_path(path, name, index_bits):
+    source, expected = case(name)
+    base = source.base if source.base is not None else source
+    layout = tt.wrap(source)
+    offset = (source.ctypes.data - base.ctypes.data) // source.itemsize
+    x = path.wrap(base).as_strided(layout.shape, layout.stride(), offset)
+    assert_same_bits(tt.copy(x, dtype=expected.dtype, memory_format="contiguous"), expected)
+
+    twin = np.ascontiguousarray(source)
+    assert tt.equal(x, path.torch(twin))
+    for place in (0, 1, twin.size // 3, twin.size - 2, twin.size - 1):
+        changed = twin.copy()
+        changed.flat[place] = 0 if twin.flat[place] else 1
+        assert not tt.equal(x, path.torch(changed))

@@ -1,0 +1,31 @@
+"""The last blocks of walks too long to interpret whole."""
+
+import numpy as np
+import pytest
+
+import tritensor as tt
+from tests.helpers import plans_of
+from tritensor._executors.triton_path import interpreter
+from tritensor._plan.indices import indexer_for
+
+
+@pytest.mark.parametrize(("rows", "bits"), [(46_300, 32), (46_400, 64), (100_000, 64)])
+@pytest.mark.parametrize("strides", [(1, 1), (16, -1), (1, 16), (11, 11)])
+def test_a_difference_in_the_last_element(rows, bits, strides, monkeypatch):
+    shape, offset = (rows, 46_336), 46_335 if strides[1] < 0 else 0
+    first, second = np.zeros(2**22, np.uint8), np.zeros(2**23, np.int16)
+    a = tt.wrap(first).as_strided(shape, strides, offset)
+    b = tt.wrap(second).as_strided(shape, (32, 1))
+    (plan,) = plans_of(tt.equal, a, b)
+    assert indexer_for(plan.walk).bits == bits
+
+    run, blocks = interpreter.interpret_programs, plan.schedule.blocks
+
+    def last_blocks(variant, arguments, programs, chosen, watcher):
+        run(variant, arguments, blocks, range(blocks - 2, blocks), watcher)
+
+    monkeypatch.setattr(interpreter, "interpret_programs", last_blocks)
+    with tt.interpret():
+        assert tt.equal(a, b)
+        second[32 * (rows - 1) + shape[1] - 1] = 1
+        assert not tt.equal(a, b)

@@ -1,0 +1,197 @@
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import tritensor as tt
+from tests.helpers import COMPLEX, DTYPES, FLOATS, np_dtype, plans_of, random_numbers
+from tritensor._executors.numpy_path import executor as numpy_executor
+from tritensor._executors.triton_path import interpreter
+
+
+@pytest.fixture
+def bytes_loaded(monkeypatch):
+    """The sizes of the interpreter's loads, less its polls of the flag."""
+    sizes, run = [], interpreter.interpret_programs
+
+    def counting(variant, arguments, programs, chosen, watcher):
+        def count(kind, addresses, size):
+            sizes.append(int((addresses != arguments[2]).sum()) * size)
+            return watcher(kind, addresses, size)
+
+        run(variant, arguments, programs, chosen, count)
+
+    monkeypatch.setattr(interpreter, "interpret_programs", counting)
+    return sizes
+
+
+def test_other_shapes_are_unequal(path):
+    x = path.torch(np.zeros((2, 3)))
+    assert tt.equal(x, x.view(3, 2)) is False
+    assert tt.equal(x[:1], x[0]) is False
+    assert tt.equal(x[:0], x[:0].int()) is True
+
+
+@pytest.mark.parametrize("first", DTYPES)
+def test_mixed_dtypes_compare_as_torch_does(path, first):
+    def widened(x):
+        return x.float() if "float8" in str(x.dtype) else x
+
+    for second, value in itertools.product(DTYPES, [1, -1, 2**24 + 1]):
+        with np.errstate(all="ignore"):
+            a, b = (path.torch(np.array([0, value]).astype(np_dtype(dtype))) for dtype in (first, second))
+        left, right = widened(a.cpu()), widened(b.cpu())
+        try:
+            common = torch.promote_types(left.dtype, right.dtype)
+        except RuntimeError:
+            with pytest.raises(TypeError, match=f"{first} and {second}"):
+                tt.equal(a, b)
+        else:
+            assert tt.equal(a, b) == torch.equal(left.to(common), right.to(common)), (second, value)
+
+
+@pytest.mark.parametrize("dtype", FLOATS + COMPLEX)
+@pytest.mark.parametrize("layout", ["rows", "strided", "tiles"])
+def test_zeros_nans_and_infinities(path, dtype, layout):
+    top = 448.0 if dtype == "float8_e4m3fn" else np.inf
+    cases = [
+        # left, right, then the answer by default, with equal_nan, and bitwise
+        (0.0, -0.0, True, True, False),
+        (np.nan, np.nan, False, True, True),
+        (np.nan, -np.nan, False, True, False),
+        (np.nan, top, False, False, False),
+        (top, top, True, True, True),
+        (top, -top, False, False, False),
+    ]
+    for place, (left, right, *answers) in enumerate(cases):
+        first, second = np.ones((16, 16), np_dtype(dtype)), np.ones((16, 16), np_dtype(dtype))
+        first[place, place], second[place, place] = left, right
+        a, b = path.torch(first), path.torch(second)
+        a, b = {"rows": (a, b), "strided": (a.diagonal(), b.diagonal()), "tiles": (a, b.T)}[layout]
+        found = [tt.equal(a, b), tt.equal(b, a, equal_nan=True), tt.equal(a, b, bitwise=True)]
+        assert found == answers, (left, right)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_float8_against_itself_and_its_negation(path, dtype):
+    for code in range(128):
+        first, second = np.zeros(4, np.uint8), np.zeros(4, np.uint8)
+        first[code % 4], second[code % 4] = code, code | 0x80
+        a, twin, negated = (path.torch(bits.view(np_dtype(dtype))) for bits in (first, first, second))
+        nan = bool(np.isnan(first.view(np_dtype(dtype)).astype(np.float32)).any())
+        assert tt.equal(a, twin) == (not nan)
+        assert tt.equal(a, negated, equal_nan=True) == (nan or code == 0)
+
+
+def test_a_complex_number_is_nan_if_either_part_is(path):
+    a, b = path.torch([complex(np.nan, 1)], "complex64"), path.torch([complex(2, np.nan)], "complex64")
+    assert tt.equal(a, b, equal_nan=True)
+
+
+def test_bools_compare_by_truth_unless_bitwise(path):
+    a, b = (path.torch(values * 16, "uint8").view(torch.bool) for values in ([0, 1, 128], [0, 255, 2]))
+    assert tt.equal(a, b)
+    assert not tt.equal(a, b, bitwise=True)
+    assert not tt.equal(a[1:], b[:-1])
+
+
+def test_bitwise_needs_one_dtype(path):
+    x = path.torch([0, 1], "int32")
+    assert not tt.equal(x, x.view(torch.uint32), bitwise=True)
+
+
+@pytest.mark.parametrize("dtype", COMPLEX)
+def test_lazy_bits_count(path, dtype):
+    z = path.torch([1 + 2j, 3j, 5 - 1j], dtype)
+    for bitwise in (False, True):
+        assert tt.equal(z.conj(), z.conj().resolve_conj(), bitwise=bitwise)
+        assert tt.equal(-z.imag, z.conj().imag, bitwise=bitwise)
+        assert not tt.equal(z.conj().imag, z.imag, bitwise=bitwise)
+
+
+def test_out_takes_the_answer(path):
+    x, out = path.torch([1, 2, 3]), path.torch(False)
+    assert tt.equal(x, x.clone(), out=out) is out
+    assert out.item() is True
+    assert tt.equal(x, x + 1, out=out).item() is False
+    assert tt.equal(x, x, out=tt.wrap(out)).item() is True
+    assert tt.equal(x, x[:1], out=out).item() is False
+
+
+def test_out_may_lie_inside_an_input(path):
+    a, b = path.torch([False, True]), path.torch([False, True])
+    assert tt.equal(a, b, out=a[0]).item() is True
+
+
+def test_recorded_tensors_can_be_compared():
+    weight = torch.nn.Parameter(torch.ones(3))
+    assert tt.equal(weight, weight * 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "reads"),
+    [
+        ("int32", {}, 0),
+        ("bool", {}, 0),
+        ("float32", {"equal_nan": True}, 0),
+        ("float32", {"bitwise": True}, 0),
+        ("float32", {}, 1),
+    ],
+)
+def test_aliases_are_read_only_to_look_for_nan(bytes_loaded, dtype, options, reads):
+    x = random_numbers((1, 50, 64), dtype)
+    with tt.interpret():
+        assert tt.equal(x, tt.wrap(x).as_strided(x.shape, (7, 64, 1)), **options)
+    assert sum(bytes_loaded) == reads * x.nbytes
+
+
+@pytest.mark.parametrize("dtype", FLOATS + COMPLEX)
+def test_an_alias_with_a_nan(path, dtype):
+    values = random_numbers((33, 7), dtype)
+    assert tt.equal(*[path.torch(values).T] * 2)
+    values[32, 6] = np.nan
+    assert not tt.equal(*[path.torch(values).T] * 2)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_kernel_reads_once_and_stops_early(bytes_loaded, transposed):
+    a, b = np.zeros((512, 512), np.float32), np.zeros((512, 512), np.float32)
+    b = b.T if transposed else b
+    assert plans_of(tt.equal, a, b)[0].schedule.pattern == ("tiles" if transposed else "rows")
+    with tt.interpret():
+        assert tt.equal(a, b)
+        assert sum(bytes_loaded) == 2 * a.nbytes
+        bytes_loaded.clear()
+        b[0, 0] = 1
+        assert not tt.equal(a, b)
+    assert sum(bytes_loaded) <= a.nbytes // 16
+
+
+def test_programs_loop_over_more_blocks_than_the_grid_has(monkeypatch):
+    monkeypatch.setattr("tritensor._executors.triton_path.launch._EQUAL_PROGRAMS", 3)
+    a = np.zeros(40_000, np.int32)
+    with tt.interpret():
+        assert tt.equal(a, a.copy())
+        for place in range(39_999, 0, -3000):
+            assert not tt.equal(a, (np.arange(40_000) == place).astype(np.int32))
+
+
+def test_numpy_stops_early(monkeypatch):
+    calls, same = [], numpy_executor.same
+    monkeypatch.setattr(numpy_executor, "same", lambda *args: calls.append(1) or same(*args))
+    assert not tt.equal(np.zeros(2**22), np.ones(2**22))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "float32"), ("bfloat16", "bfloat16"), ("uint8", "complex128")])
+def test_numpy_needs_little_memory(dtypes):
+    a, b = (np.zeros((4096, 4096), np_dtype(dtype)) for dtype in dtypes)
+    tracemalloc.start()
+    try:
+        assert tt.equal(a, b.T)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * 2**20

@@ -1,0 +1,41 @@
+"""Device names, and what torch does for us on a GPU besides running kernels."""
+
+import re
+from typing import Any
+
+from tritensor._optional import require
+
+CPU = "cpu"
+
+
+def as_device(device: Any) -> str:
+    """ "cpu" or "cuda:N", from a name, an index or a `torch.device`. ROCm goes by "cuda" too, as in torch."""
+    name = f"cuda:{device}" if type(device) is int else str(device)
+    if name in (CPU, "cpu:0"):
+        return CPU
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+    if not match:
+        raise ValueError(f"unknown device {device!r}; use 'cpu', 'cuda' or 'cuda:N'")
+    try:
+        cuda = require("torch").cuda
+    except ImportError as error:
+        raise ValueError(f"device {name!r} is not available: {error}") from None
+    if int(match[1] or 0) >= cuda.device_count():
+        raise ValueError(f"device {name!r} is not available: torch sees {cuda.device_count()} GPUs; use 'cpu'")
+    return f"cuda:{int(match[1] or cuda.current_device())}"
+
+
+def gpu_index(device: str) -> int:
+    return int(device.removeprefix("cuda:"))
+
+
+def gpu_bytes(count: int, device: str) -> Any:
+    torch = require("torch")
+    return torch.empty(count, dtype=torch.uint8, device=device)
+
+
+def dlpack_stream(device: str) -> int:
+    """The device's current stream as DLPack numbers it: CUDA's default stream is 1, and ROCm's is 0."""
+    torch = require("torch")
+    stream: int = torch.cuda.current_stream(device).cuda_stream
+    return stream or int(torch.version.hip is None)

@@ -1,0 +1,37 @@
+"""NumPy arrays as operands."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tritensor._arrays.devices import CPU
+from tritensor._arrays.dtypes import NUMPY_DTYPES, as_element
+from tritensor._arrays.operand import Operand
+from tritensor._layout.layout import Ints
+from tritensor._plan.elements import Element
+from tritensor._plan.forms import CACHE_SIZE, Form, form_of
+
+
+def describe(array: NDArray[Any]) -> Operand:
+    if type(array) not in (np.ndarray, np.memmap):
+        raise TypeError(f"{type(array).__name__} means more than its memory; pass np.asarray() of it if that is enough")
+    form = _form(array.shape, array.strides, as_element(array.dtype))
+    return Operand(form, array.ctypes.data, CPU, array, array.flags.writeable)
+
+
+def allocate(form: Form) -> Operand:
+    element = form.element
+    strides = tuple(stride * element.size for stride in form.strides) if form.count else None
+    array: NDArray[Any] = np.ndarray(form.shape, NUMPY_DTYPES[element.name], strides=strides)
+    return Operand(form, array.ctypes.data, CPU, array)
+
+
+@lru_cache(CACHE_SIZE)
+def _form(shape: Ints, byte_strides: Ints, element: Element) -> Form:
+    if 0 not in shape and any(size > 1 and step % element.size for size, step in zip(shape, byte_strides, strict=True)):
+        raise ValueError(
+            f"strides of {byte_strides} bytes are no multiple of the item size, {element.size}; pass a .copy()"
+        )
+    return form_of(shape, tuple(step // element.size for step in byte_strides), element)

@@ -1,0 +1,66 @@
+"""An operand is an array of any kind, reduced to what an op needs for the length of one call."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._layout import views
+from tritensor._layout.layout import Ints, Layout
+from tritensor._plan.elements import ELEMENTS, Element
+from tritensor._plan.forms import CACHE_SIZE, Form, form_of
+
+
+@dataclass(slots=True)
+class Operand:
+    form: Form
+    address: int  # of the element at index (0, ..., 0)
+    device: str
+    owner: Any  # keeps the memory alive
+    writable: bool = True
+
+    def seen_as(self, form: Form, distance: int = 0) -> "Operand":
+        return Operand(form, self.address + distance, self.device, self.owner, self.writable)
+
+    def flipped(self, dims: Ints) -> "Operand":
+        return self.seen_as(*flipped_form(self.form, dims))
+
+    def expanded(self, shape: Ints) -> "Operand":
+        form = self.form
+        if form.shape == shape:
+            return self
+        return self.seen_as(form_of(shape, views.expand(Layout(form.shape, form.strides), shape).strides, form.element))
+
+    def span(self) -> "Operand":
+        """Every byte from the lowest element to the highest."""
+        form = self.form
+        return self.seen_as(form_of((form.high - form.low,), (1,), ELEMENTS["uint8"]), form.low)
+
+    def ndarray(self) -> NDArray[Any]:
+        """A NumPy view. For GPU memory it only carries the address and layout, and must not be read."""
+        return self.ndarray_at(0, self.form.shape, self.form.strides, self.form.element)
+
+    def ndarray_at(self, distance: int, shape: Ints, strides: Ints, element: Element) -> NDArray[Any]:
+        dtype = NUMPY_DTYPES[element.name]
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        interface = {
+            "version": 3,
+            "data": (self.address + distance, not self.writable),
+            "shape": shape,
+            # A stride that is never used may be too long to count in bytes.
+            "strides": tuple(0 if abs(stride) >> 58 else stride * element.size for stride in strides),
+            "typestr": f"V{element.size}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(dtype)
+
+
+@lru_cache(CACHE_SIZE)
+def flipped_form(form: Form, dims: Ints) -> tuple[Form, int]:
+    """The form with `dims` reversed, and the distance in bytes to its first element."""
+    shape, strides, offset = views.flipped(Layout(form.shape, form.strides), dims)
+    return form_of(shape, strides, form.element), offset * form.element.size

@@ -1,0 +1,1 @@
+"""What runs a plan: NumPy, or the Triton kernels on a GPU, in the interpreter, or compiled only."""

@@ -1,0 +1,15 @@
+"""What an executor is."""
+
+from abc import ABC, abstractmethod
+
+from tritensor._arrays.operand import Operand
+from tritensor._plan.planner import Plan
+
+
+class Executor(ABC):
+    # False for one that only takes notes. Ops then allocate nothing and write nothing.
+    moves_data = True
+
+    @abstractmethod
+    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
+        """Copies source to target or, for a plan with a rule, clears the bool at `flag` if they differ."""

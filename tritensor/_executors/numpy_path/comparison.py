@@ -1,0 +1,52 @@
+"""Equality of two blocks on the host."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._executors.numpy_path.casts import cast, resolve
+from tritensor._plan.elements import BITS, Element
+from tritensor._plan.planner import Rule
+
+
+def same(first: NDArray[Any], second: NDArray[Any], elements: tuple[Element, Element], rule: Rule) -> bool:
+    common = rule.common
+    if not rule.packed:
+        first, second = resolve(first, elements[0]), resolve(second, elements[1])
+        if common is not BITS:
+            first, second = cast(first, elements[0], common), cast(second, elements[1], common)
+    if rule.alias:
+        return not _has_nan(first, common)
+    if common.has_nan and common.size >= 4:
+        return _same_floats(_unpacked(first, common.name), _unpacked(second, common.name), rule.equal_nan)
+
+    # NumPy compares narrow floats slowly, and equal bits nearly always settle the question.
+    word = f"u{min(first.itemsize, 8)}"
+    if np.array_equal(_unpacked(first, word), _unpacked(second, word)):
+        return rule.equal_nan or not common.has_nan or not _has_nan(first, common)
+    if common.kind == "bool":
+        return np.array_equal(_unpacked(first, "u1") != 0, _unpacked(second, "u1") != 0)
+    return common.has_nan and _same_floats(
+        _unpacked(first, common.name).astype(np.float32),
+        _unpacked(second, common.name).astype(np.float32),
+        rule.equal_nan,
+    )
+
+
+def _same_floats(first: NDArray[Any], second: NDArray[Any], equal_nan: bool) -> bool:
+    equal = first == second
+    return bool(equal.all() or (equal_nan and (equal | (np.isnan(first) & np.isnan(second))).all()))
+
+
+def _has_nan(words: NDArray[Any], element: Element) -> bool:
+    if element.size >= 4:
+        return bool(np.isnan(_unpacked(words, element.name)).any())
+    magnitudes = _unpacked(words, f"u{element.size}") & ((1 << (8 * element.size - 1)) - 1)
+    return bool(magnitudes.max() > element.largest_code)
+
+
+def _unpacked(words: NDArray[Any], name: str) -> NDArray[Any]:
+    """The values inside each word, on a new last axis, which NumPy allows at any strides."""
+    return words[..., None].view(NUMPY_DTYPES.get(name, name))

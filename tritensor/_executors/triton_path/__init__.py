@@ -1,0 +1,1 @@
+"""Plans run by the Triton kernels. Importing anything below here imports Triton."""

@@ -1,0 +1,139 @@
+"""Every use of Triton's private API. Checked on Triton 3.6 to 3.9."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import ml_dtypes
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from tritensor._executors.triton_path.launch import Variant
+
+# Called with "load" or "store", the unmasked addresses and the item size. Returns whether to make the access.
+Watcher = Callable[[str, NDArray[np.uint64], int], bool]
+
+# The interpreter patches `triton.language` for the whole process, so nothing may compile meanwhile.
+_language_lock = threading.RLock()
+
+_NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
+
+
+def compile_variant(variant: Variant, target: GPUTarget) -> Any:
+    """With an explicit signature, so that Triton specialises on nothing that the variant does not name."""
+    if not isinstance(variant.kernel, JITFunction):
+        raise RuntimeError("TRITON_INTERPRET is set, so Triton cannot compile; unset it and use tt.interpret()")
+    names = variant.kernel.arg_names
+    source = ASTSource(
+        variant.kernel,
+        dict(zip(names, variant.types + ("constexpr",) * len(variant.constants), strict=True)),
+        dict(zip(names[len(variant.types) :], variant.constants, strict=True)),
+        {(place,): [["tt.divisibility", alignment]] for place, alignment in enumerate(variant.alignments)},
+    )
+    options = {"num_warps": variant.warps, "enable_fp_fusion": False}
+    if target.backend == "cuda":
+        # With no limit given, ptxas sometimes spills to reach the next step of occupancy.
+        options["maxnreg"] = 128
+    with _language_lock:
+        return triton.compile(source, target=target, options=options)
+
+
+def active_driver() -> Any:
+    return triton.runtime.driver.active
+
+
+def cuobjdump_path() -> str:
+    path: str = triton.knobs.nvidia.cuobjdump.path
+    return path
+
+
+def interpret_programs(
+    variant: Variant, arguments: tuple[Any, ...], programs: int, chosen: Iterable[int], watcher: Watcher
+) -> None:
+    """Runs the chosen programs of a grid on host addresses, typed exactly as `compile_variant` types them."""
+    builder = interpreter.interpreter_builder
+    with _language_lock, _interpreted_language(watcher), np.errstate(all="ignore"):
+        typed = _typed(arguments, variant.types)
+        builder.set_grid_dim(programs, 1, 1)
+        for program in chosen:
+            builder.set_grid_idx(program, 0, 0)
+            _as_python(variant.kernel.fn)(*typed, *variant.constants)
+
+
+def _typed(value: Any, name: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_typed, value, name))
+    dtype = tl.str_to_ty(name, None)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+
+@cache
+def _as_python(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+@contextmanager
+def _interpreted_language(watcher: Watcher) -> Iterator[None]:
+    """Triton's interpreter with no environment variable, the hardware's casts, and every access watched."""
+    builder = interpreter.interpreter_builder
+    reduce = interpreter.ReduceOps.apply_impl
+
+    def load(pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+        return type(builder).create_masked_load(
+            builder, pointers, watched("load", pointers, mask), other, *args, **kwargs
+        )
+
+    def store(pointers: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+        return type(builder).create_masked_store(
+            builder, pointers, value, watched("store", pointers, mask), *args, **kwargs
+        )
+
+    def watched(kind: str, pointers: Any, mask: Any) -> Any:
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        if watcher(kind, addresses, pointers.get_element_ty().primitive_bitwidth // 8):
+            return mask
+        return interpreter.TensorHandle(np.zeros_like(mask.data), mask.dtype)
+
+    def fast_reduce(self: Any, inputs: Any) -> Any:
+        # Triton would loop over every element in Python.
+        if self.combine_fn is not tl.standard._or_combine:
+            return reduce(self, inputs)
+        data = np.bitwise_or.reduce(inputs[0].handle.data, axis=self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(data, inputs[0].dtype)
+
+    with ExitStack() as stack:
+        # Triton patches whichever language modules a function's globals hold, and ours call into both.
+        scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        stack.callback(scope.restore)
+        for owner, name, value in (
+            (JITFunction, "__call__", lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs)),
+            (interpreter.ReduceOps, "apply_impl", fast_reduce),
+            (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+            (builder, "cast_impl", _convert),
+            (builder, "create_fp_to_fp", _convert),
+            (builder, "create_masked_load", load),
+            (builder, "create_masked_store", store),
+        ):
+            stack.enter_context(patch.object(owner, name, value))
+        yield
+
+
+def _convert(handle: Any, dtype: Any, rounding: Any = None) -> Any:
+    """As the hardware: to nearest even, and saturating to float8. Triton's own version rounds wrongly."""
+    values, held_as = handle.data, interpreter._get_np_dtype(dtype)
+    values = values.view(_NARROW_FLOATS.get(handle.dtype.scalar.name, values.dtype))
+    if dtype.scalar.is_fp8():
+        values = values.clip(-448, 448)
+    converted = values.astype(_NARROW_FLOATS.get(dtype.scalar.name, held_as))
+    return interpreter.TensorHandle(converted.view(held_as), dtype.scalar)

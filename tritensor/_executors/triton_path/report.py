@@ -1,0 +1,83 @@
+"""What `explain` gathers and returns."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+
+from tritensor._arrays.operand import Operand
+from tritensor._executors.base import Executor
+from tritensor._executors.triton_path import machine_code
+from tritensor._executors.triton_path.launch import launch_for
+from tritensor._executors.triton_path.targets import compiled_for, has_native_float8, target_name
+from tritensor._plan.planner import Plan
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledLaunch:
+    """`grid` and `compiled` are stable. The rest is for reports and tests."""
+
+    grid: tuple[int, int, int]
+    compiled: Any = field(repr=False)
+    plan: Plan
+
+    @cached_property
+    def code(self) -> machine_code.MachineCode:
+        return machine_code.inspect(self.compiled)
+
+    @property
+    def instruction_cost(self) -> float:
+        """Machine instructions run, over all threads, for each 32 bytes that the op must read or write."""
+        code, metadata = self.code, self.compiled.metadata
+        run = code.per_block * self.plan.schedule.blocks + (code.instructions - code.per_block) * prod(self.grid)
+        return float(run * metadata.num_warps * metadata.warp_size * 32 / self.plan.traffic)
+
+    def __str__(self) -> str:
+        walk, schedule = self.plan.walk, self.plan.schedule
+        sizes, source, target = zip(*reversed(walk.axes), strict=True)
+        lines = {
+            "merged shape": sizes,
+            "source": f"{walk.source.element} at strides {source}",
+            "target": f"{walk.target.element} at strides {target}",
+            "pattern": f"{schedule.pattern}: {schedule.reason}",
+            "configuration": schedule.config,
+            "grid": f"{self.grid}, {self.compiled.metadata.num_warps} warps a program",
+        }
+        if "cubin" in self.compiled.asm:
+            code = self.code
+            stores = "only the flag" if self.plan.rule else f"{_either(code.store_bytes)} bytes"
+            lines["accesses"] = f"loads {_either(code.load_bytes)} bytes, stores {stores}"
+            lines["registers"] = f"{code.registers}, {'with' if code.spilled else 'no'} spills"
+            lines["instruction cost"] = f"{self.instruction_cost:.1f} per 32 bytes"
+        return "\n".join([self.compiled.name, *(f"  {name:<17}{value}" for name, value in lines.items())])
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """What a GPU would launch for one call."""
+
+    target: str
+    launches: list[CompiledLaunch]
+
+    def __str__(self) -> str:
+        if not self.launches:
+            return f"On {self.target} this call launches nothing."
+        return "\n".join([f"Compiled for {self.target}, not run:", *map(str, self.launches)])
+
+
+class Recorder(Executor):
+    moves_data = False
+
+    def __init__(self, target: GPUTarget) -> None:
+        self._target = target
+        self.report = Report(target_name(target), [])
+
+    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
+        launch = launch_for(plan, has_native_float8(self._target))
+        self.report.launches.append(CompiledLaunch(launch.grid, compiled_for(launch.variant, self._target), plan))
+
+
+def _either(widths: tuple[int, ...]) -> str:
+    return " and ".join(map(str, widths))

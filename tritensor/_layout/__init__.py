@@ -1,0 +1,1 @@
+"""Where elements lie: immutable values and pure functions, on the standard library alone."""

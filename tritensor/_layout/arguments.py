@@ -1,0 +1,54 @@
+"""Dims and sizes as callers write them, turned into plain ints."""
+
+from collections.abc import Iterable, Sequence
+from operator import index
+from typing import Any, SupportsIndex
+
+from tritensor._layout.layout import Ints
+
+IntsLike = SupportsIndex | Sequence[SupportsIndex]
+
+
+def as_int(value: Any, name: str) -> int:
+    if not isinstance(value, bool):
+        try:
+            return index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+def as_ints(values: Any, name: str) -> Ints:
+    """One integer or a sequence of them."""
+    if type(values) in (tuple, list):
+        for value in values:
+            if type(value) is not int:
+                break
+        else:
+            return tuple(values)
+    if isinstance(values, Iterable) and not isinstance(values, str | bytes) and getattr(values, "ndim", 1) != 0:
+        return tuple(as_int(value, f"each of {name}") for value in values)
+    return (as_int(values, name),)
+
+
+def from_varargs(arguments: tuple[Any, ...], name: str) -> Ints:
+    """Both of torch's spellings: `f(2, 3)` and `f((2, 3))`."""
+    return as_ints(arguments[0] if len(arguments) == 1 else arguments, name)
+
+
+def wrap_dim(dim: Any, rank: int) -> int:
+    """A dim counted from the front. As in torch, rank 0 takes dim 0 or -1."""
+    number = as_int(dim, "dim")
+    limit = max(rank, 1)
+    if not -limit <= number < limit:
+        raise IndexError(f"dim {number} is out of range; use {-limit} to {limit - 1}")
+    return number % limit
+
+
+def wrap_dims(dims: Ints, rank: int) -> Ints:
+    """Distinct dims counted from the front, less the one that rank 0 accepts but does not have."""
+    wrapped = tuple(wrap_dim(dim, rank) for dim in dims)
+    if len(set(wrapped)) < len(wrapped):
+        repeated = next(dim for dim in wrapped if wrapped.count(dim) > 1)
+        raise ValueError(f"dims {dims} name dim {repeated} more than once; give each dim once")
+    return wrapped if rank else ()

@@ -1,0 +1,47 @@
+"""Seeing the Triton path with no GPU: `interpret` and `explain`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tritensor._executors.selection import using
+from tritensor._ops.equality import equal
+from tritensor._ops.moves import contiguous, copy, flip
+from tritensor._optional import require
+
+if TYPE_CHECKING:
+    from tritensor._executors.triton_path.report import Report
+
+_EXPLAINED = (flip, copy, contiguous, equal)
+
+
+@contextmanager
+def interpret() -> Iterator[None]:
+    """In this block and this thread, host arrays go through the Triton kernels, with every access checked."""
+    require("triton")
+    from tritensor._executors.triton_path.interpreter import InterpreterExecutor
+
+    with using(InterpreterExecutor()):
+        yield
+
+
+def explain(function: Callable[..., Any], /, *args: Any, target: str | None = None, **kwargs: Any) -> "Report":
+    """What a GPU would launch for `function(*args, **kwargs)`, compiled for `target`. It moves no data.
+
+    The default target is the GPU present, else "sm_90".
+    """
+    if not any(function is known for known in _EXPLAINED):
+        names = ", ".join(f"tt.{known.__name__}" for known in _EXPLAINED)
+        raise TypeError(f"cannot explain {function!r}; pass one of {names}, then its arguments")
+    require("triton")
+    from tritensor._executors.triton_path import internals, report, targets
+
+    torch = sys.modules.get("torch")
+    if target is None and torch is not None and torch.cuda.is_available():
+        recorder = report.Recorder(internals.active_driver().get_current_target())
+    else:
+        recorder = report.Recorder(targets.named_target(targets.DEFAULT_TARGET if target is None else target))
+    with using(recorder, recorder):
+        function(*args, **kwargs)
+    return recorder.report

@@ -1,0 +1,87 @@
+"""What one item in memory is, and what two kinds of item are compared as."""
+
+from dataclasses import dataclass
+from functools import cache
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Element:
+    """A dtype, plus torch's lazy conj and neg bits. There is one instance of each, so `is` compares them."""
+
+    name: str
+    kind: str  # "bool", "int", "uint", "float", "complex" or "bits"
+    size: int
+    conj: bool = False
+    neg: bool = False
+
+    def __repr__(self) -> str:
+        return self.name + "_conj" * self.conj + "_neg" * self.neg
+
+    @property
+    def plain(self) -> "Element":
+        return ELEMENTS[self.name]
+
+    @property
+    def has_nan(self) -> bool:
+        return self.kind in ("float", "complex")
+
+    @property
+    def largest_code(self) -> int:
+        """Of a float narrower than 32 bits: the largest magnitude, as bits, that is not NaN."""
+        return {"float16": 0x7C00, "bfloat16": 0x7F80, "float8_e5m2": 0x7C, "float8_e4m3fn": 0x7E}[self.name]
+
+    @property
+    def part(self) -> "Element":
+        """The real dtype of a complex one's halves; any other dtype is its own."""
+        return ELEMENTS[f"float{4 * self.size}"] if self.kind == "complex" else self.plain
+
+
+ELEMENTS = {
+    element.name: element
+    for element in (
+        Element("bool", "bool", 1),
+        *(Element(f"{kind}{8 * size}", kind, size) for kind in ("int", "uint") for size in (1, 2, 4, 8)),
+        *(Element(f"float{8 * size}", "float", size) for size in (2, 4, 8)),
+        Element("bfloat16", "float", 2),
+        Element("float8_e4m3fn", "float", 1),
+        Element("float8_e5m2", "float", 1),
+        *(Element(f"complex{8 * size}", "complex", size) for size in (8, 16)),
+    )
+}
+BOOL = ELEMENTS["bool"]
+FLOAT32 = ELEMENTS["float32"]
+# Not a dtype: what items are compared as when their bits decide.
+BITS = Element("bits", "bits", 0)
+
+# What is moved when values do not matter. No integer has 16 bytes, so complex128 stands in.
+WORDS = {size: ELEMENTS[f"uint{8 * size}"] for size in (1, 2, 4, 8)} | {16: ELEMENTS["complex128"]}
+
+
+@cache
+def with_lazy_bits(element: Element, conj: bool, neg: bool) -> Element:
+    return Element(element.name, element.kind, element.size, conj, neg) if conj or neg else element
+
+
+def check_cast(source: Element, target: Element) -> None:
+    if source.kind == "complex" and target.kind not in ("complex", "bool"):
+        raise TypeError(f"a cast from {source.name} to {target.name} would drop the imaginary part; take .real first")
+
+
+def promote(first: Element, second: Element) -> Element:
+    """torch's common dtype, with float8 widened to float32 where the two differ."""
+    if first.name == second.name:
+        return first.plain
+    ranks = ("bool", "uint", "int", "float", "complex")
+    low, high = sorted(
+        (FLOAT32 if side.name.startswith("float8") else side.plain for side in (first, second)),
+        key=lambda side: (ranks.index(side.kind), side.size),
+    )
+    if high.kind != "float" and any(side.kind == "uint" and side.size > 1 for side in (low, high)):
+        raise TypeError(f"{first.name} and {second.name} have no common dtype in torch; cast one to the other first")
+    if (low.kind, high.kind) == ("uint", "int") and high.size == 1:
+        return ELEMENTS["int16"]
+    if (low.name, high.name) == ("float64", "complex64"):
+        return ELEMENTS["complex128"]
+    if {low.name, high.name} == {"float16", "bfloat16"}:
+        return FLOAT32
+    return high

@@ -1,0 +1,73 @@
+"""The planner's entry points, one for each kind of op."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import prod
+
+from tritensor._plan.elements import BITS, Element, check_cast, promote
+from tritensor._plan.forms import CACHE_SIZE, Form
+from tritensor._plan.indices import indexer_for
+from tritensor._plan.patterns import general, rows, tiles
+from tritensor._plan.schedule import Schedule
+from tritensor._plan.walk import Walk, folded, walk_over
+
+# In order of preference. The last takes any walk.
+PATTERNS = (rows, tiles, general)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """When two items count as equal."""
+
+    common: Element  # the dtype that values are compared in, or BITS
+    equal_nan: bool = False
+    packed: bool = False  # the walk's items are words, each holding one or more values of `common`
+    alias: bool = False  # both sides are the same elements, so only a NaN can differ
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A copy from the walk's source to its target or, with a rule, a comparison of the two."""
+
+    walk: Walk
+    rule: Rule | None = None
+
+    @property
+    def moves_words(self) -> bool:
+        """Whether items may be regrouped into wider or narrower ones without changing the result."""
+        return self.rule.packed if self.rule else self.walk.source.element is self.walk.target.element
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that must be read or written. What is broadcast counts once."""
+        walk = self.walk
+        source = prod(axis.size for axis in walk.axes if axis.source) * walk.source.element.size
+        target = prod(axis.size for axis in walk.axes if axis.target) * walk.target.element.size
+        return source if self.rule and self.rule.alias else source + target
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        indexer = indexer_for(self.walk)
+        return next(filter(None, (pattern.propose(self.walk, indexer, self.moves_words) for pattern in PATTERNS)))
+
+
+@lru_cache(CACHE_SIZE)
+def plan_copy(source: Form, target: Form, source_phase: int, target_phase: int) -> Plan:
+    """The forms have one shape, with elements. A phase is an address modulo 16."""
+    check_cast(source.element, target.element)
+    walk = walk_over(source, target, source_phase, target_phase)
+    return Plan(folded(walk) if source.element is target.element else walk)
+
+
+@lru_cache(CACHE_SIZE)
+def plan_equal(
+    source: Form, target: Form, source_phase: int, target_phase: int, equal_nan: bool, bitwise: bool, alias: bool
+) -> Plan:
+    """As `plan_copy`. With `bitwise` the two have one dtype; with `alias` they are the same elements."""
+    walk = walk_over(source, target, source_phase, target_phase)
+    common = BITS if bitwise else promote(source.element, target.element)
+    equal_nan = equal_nan and common.has_nan
+    if source.element is not target.element:
+        return Plan(walk, Rule(common, equal_nan))
+    # Both sides have the same lazy conj and neg bits, which then change no answer.
+    return Plan(folded(walk), Rule(BITS if common.kind in ("int", "uint") else common, equal_nan, True, alias))
