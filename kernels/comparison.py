@@ -20,7 +20,8 @@ def differences(
     NATIVE_FLOAT8: tl.constexpr,
 ) -> tl.tensor:
     if RULE.packed or RULE.common.kind == "bits":
-        found = _in_words(first, second, SECOND.size, RULE)
+        # A pattern may have joined its items into wider words.
+        found = _in_words(first, second, max(SECOND.size, second.dtype.primitive_bitwidth // 8), RULE)
     else:
         first, second = cast(first, FIRST, RULE.common, NATIVE_FLOAT8), cast(second, SECOND, RULE.common, NATIVE_FLOAT8)
         found = _in_words(first, second, RULE.common.size, RULE)

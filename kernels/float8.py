@@ -24,7 +24,11 @@ def decode_float8(bits: tl.tensor, ITEM: tl.constexpr, NATIVE: tl.constexpr) -> 
 
 @triton.jit
 def encode_float8(value: tl.tensor, ITEM: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    if ITEM.name == "float8_e5m2":
+    if ITEM.name == "float8_e5m2" and NATIVE:
+        # The code after the largest number is infinity.
+        bits = value.to(tl.float8e5).to(tl.uint8, bitcast=True)
+        bits = tl.where(tl.abs(value) >= 61440.0, bits + 1, bits)
+    elif ITEM.name == "float8_e5m2":
         bits = _round(value, MANTISSA=2, BIAS=15, CEILING=0x7C)
     elif NATIVE:
         bits = value.to(tl.float8e4nv).to(tl.uint8, bitcast=True)

@@ -5,16 +5,10 @@ import triton.language as tl
 
 
 @triton.jit
-def quotient(index: tl.tensor, magic: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    UNSIGNED: tl.constexpr = tl.uint64 if magic.dtype == tl.int64 else tl.uint32
-    number = index.to(UNSIGNED)
-    return ((tl.umulhi(number, magic.to(UNSIGNED)) + number) >> shift.to(UNSIGNED)).to(magic.dtype)
-
-
-@triton.jit
 def divide(index: tl.tensor, divisor: tl.tuple) -> tl.tuple:
+    """The quotient and the remainder."""
     size, magic, shift = divisor
-    whole = quotient(index, magic, shift)
+    whole = _scaled(index << 1, magic, shift)
     return whole, index - whole * size
 
 
@@ -23,7 +17,24 @@ def locate(index: tl.tensor, axes: tl.tuple) -> tl.tuple:
     """The source and target offsets of a flat index. The compiler drops whichever is not used."""
     source, target = index * axes[0][0], index * axes[0][1]
     for k in tl.static_range(1, len(axes)):
-        index = quotient(index, axes[k][2], axes[k][3])
+        index = _scaled(index, axes[k][2], axes[k][3])
         source += index * axes[k][0]
         target += index * axes[k][1]
     return source, target
+
+
+@triton.jit
+def whole_vectors(items: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    """Rounded down, where `//` would round a negative offset up."""
+    return items >> _log2(VECTOR)
+
+
+@triton.constexpr_function
+def _log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
+
+
+@triton.jit
+def _scaled(index: tl.tensor, magic: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    UNSIGNED: tl.constexpr = tl.uint64 if magic.dtype == tl.int64 else tl.uint32
+    return (tl.umulhi(index.to(UNSIGNED), magic.to(UNSIGNED)) >> shift.to(UNSIGNED)).to(magic.dtype)

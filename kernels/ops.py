@@ -58,7 +58,7 @@ def equal(
     """
     block = tl.program_id(0).to(blocks.dtype)
     found = tl.max(_fallen(flag + tl.zeros([128], tl.int32)))
-    while (found == 0) & (block < blocks):
+    while (block < blocks) & (found == 0):
         found = _fallen(flag)
         pieces = PATTERN(block, source, target, geometry, CONFIG, SOURCE, TARGET)
         for k in tl.static_range(len(pieces)):
@@ -68,11 +68,12 @@ def equal(
             if not RULE.packed:
                 # Masked lanes hold zeros, which a lazy neg bit could tell apart.
                 words = tl.where(inside, words, 0)
-            found = tl.reduce_or(words | found, None)
+            found |= words
+        found = tl.reduce_or(found, None)
         block += tl.num_programs(0)
     tl.store(flag, 0, found != 0)
 
 
 @triton.jit
 def _fallen(flag: tl.tensor) -> tl.tensor:
-    return tl.load(flag, volatile=True).to(tl.uint32) ^ 1
+    return tl.load(flag, volatile=True).to(tl.uint32) - 1

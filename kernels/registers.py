@@ -44,3 +44,38 @@ def interleave(parts: tl.tuple, START: tl.constexpr = 0, STEP: tl.constexpr = 1)
         pairs = tl.join(interleave(parts, START, 2 * STEP), interleave(parts, START + STEP, 2 * STEP))
         result = tl.reshape(pairs, [pairs.shape[0], 2 * pairs.shape[1]])
     return result
+
+
+@triton.jit
+def columns_of(vectors: tl.tensor) -> tl.tuple:
+    """A [lanes, n] block as n blocks of [lanes, 1]."""
+    WIDTH: tl.constexpr = vectors.shape[1]
+    columns = ()
+    if WIDTH == 1:
+        columns += (vectors,)
+    else:
+        even, odd = tl.split(tl.reshape(vectors, [vectors.shape[0], WIDTH // 2, 2]))
+        evens, odds = columns_of(even), columns_of(odd)
+        for k in tl.static_range(WIDTH // 2):
+            columns += (evens[k], odds[k])
+    return columns
+
+
+@triton.jit
+def reverse_word(word: tl.tensor, ITEMS: tl.constexpr) -> tl.tensor:
+    """The 1, 2 or 4 items in a 4-byte word, backwards."""
+    if ITEMS > 1:
+        word = word >> 16 | word << 16
+    if ITEMS > 2:
+        word = (word >> 8 & 0x00FF00FF) | (word << 8 & 0xFF00FF00)
+    return word
+
+
+@triton.jit
+def unpack_words(words: tl.tensor, ITEM: tl.constexpr) -> tl.tensor:
+    """A [lanes, n] block of 4-byte words as the items in them."""
+    if ITEM.size < 4:
+        words = interleave((words.to(tl.uint16), (words >> 16).to(tl.uint16)))
+    if ITEM.size < 2:
+        words = interleave((words.to(tl.uint8), (words >> 8).to(tl.uint8)))
+    return words

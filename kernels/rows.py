@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tritensor.kernels.indices import locate
 from tritensor.kernels.items import load_items, vectors_at
-from tritensor.kernels.registers import reverse_vectors
+from tritensor.kernels.registers import reverse_vectors, reverse_word
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def rows(
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
 ) -> tl.tuple:
-    """Serves a shared fastest axis, forwards or backwards, made of whole aligned vectors.
+    """Serves a shared fastest axis, forwards, backwards or broadcast, made of whole aligned vectors.
 
     A block is consecutive vectors in the target's order, one a lane. The geometry counts vectors,
     which proves their alignment to the compiler. A reversed row is read as descending vectors,
@@ -28,7 +28,11 @@ def rows(
     index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
     inside = (index < count)[:, None]
     read, write = locate(index, axes)
-    bits = load_items(vectors_at(source, read, SOURCE, CONFIG.vector), inside, SOURCE)
-    if CONFIG.reverse:
-        bits = reverse_vectors(bits)
-    return ((bits, vectors_at(target, write, TARGET, CONFIG.vector), inside),)
+    if CONFIG.step == 0:
+        item = load_items(vectors_at(source, read, SOURCE, 1), inside, SOURCE)
+        bits = tl.broadcast_to(item, [CONFIG.lanes, CONFIG.vector])
+    else:
+        bits = load_items(vectors_at(source, read, SOURCE, CONFIG.vector), inside, SOURCE)
+    if CONFIG.step < 0:
+        bits = reverse_word(reverse_vectors(bits), CONFIG.pack)
+    return ((bits, vectors_at(target, index if CONFIG.dense_target else write, TARGET, CONFIG.vector), inside),)

@@ -39,8 +39,9 @@ def tiles(
     inside = rows_inside & _below(column, width * CONFIG.source_vector, CONFIG.whole)[None, :]
     across_source = advance(source, column * source_step if CONFIG.stepped else column, SOURCE)[None, :]
     loaded = ()
+    first_row_start = source_base + locate(row * PACK, row_axes)[0]
     for k in tl.static_range(PACK):
-        row_start = source_base + locate(row * PACK + k, row_axes)[0]
+        row_start = first_row_start + k * row_axes[0][0]
         pointers = advance(across_source, row_start[:, None], SOURCE, CONFIG.source_vector)
         loaded += (load_items(pointers, inside, SOURCE),)
     bits = loaded[0] if PACK == 1 else interleave(transpose_words(loaded))

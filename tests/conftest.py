@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import tritensor as tt
 from tests.helpers import Path
+from tritensor._plan import schedule
 
 # Seeded, unless TRITENSOR_FUZZ asks for that many times as many examples from a fresh seed.
 FUZZ = int(os.environ.get("TRITENSOR_FUZZ", "0"))
@@ -24,6 +25,13 @@ settings.load_profile("tritensor")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+
+
+@pytest.fixture(params=["small", "large"])
+def size_class(request, monkeypatch):
+    """Gives small arrays the closer-fitting kernels that large ones get."""
+    if request.param == "large":
+        monkeypatch.setattr(schedule, "_LARGE_TRAFFIC", 0)
 
 
 @pytest.fixture(params=["numpy", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

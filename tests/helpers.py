@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import tritensor as tt
-from tritensor._executors.base import Executor
+from tritensor._executors.base import PlanLog
 from tritensor._executors.selection import using
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -87,17 +87,10 @@ def assert_same_values(actual, expected):
 
 def plans_of(function, *args, **kwargs):
     """The plans that a call would run, without compiling or running them."""
-    plans = []
-
-    class Notes(Executor):
-        moves_data = False
-
-        def run(self, plan, source, target, flag=None):
-            plans.append(plan)
-
-    with using(Notes(), Notes()):
+    log = PlanLog()
+    with using(log, log):
         function(*args, **kwargs)
-    return plans
+    return log.plans
 
 
 def _bytes(array):

@@ -10,6 +10,7 @@ import re
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import triton
@@ -17,7 +18,8 @@ import triton.backends.nvidia
 from triton.backends.compiler import GPUTarget
 
 from tritensor._arrays import devices, exports
-from tritensor._executors.triton_path import internals, targets
+from tritensor._executors.selection import using
+from tritensor._executors.triton_path import gpu, internals, targets
 
 SOURCE = """
 typedef void (*handler)(unsigned *config, void *function, void **parameters);
@@ -72,8 +74,15 @@ class NullGpus:
             self.get_current_device,
             self._on,
         )
+        torch.cuda.get_device_name = lambda index: f"Null {index}"
         devices.gpu_bytes = lambda count, device: torch.empty(count, dtype=torch.uint8)
         exports.dlpack_device = lambda device: (1, 0)
+
+    @contextlib.contextmanager
+    def host_as_gpu(self):
+        """Sends host arrays to the launcher. CPU-only torch has no other way to give it a torch tensor."""
+        with patch.object(gpu, "gpu_index", lambda device: 0), using(gpu.GpuExecutor()):
+            yield
 
     def get_current_device(self):
         return self.current

@@ -1,3 +1,4 @@
+import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,10 +29,13 @@ def test_interpret_nests_and_belongs_to_its_thread():
 
 
 def test_triton_is_left_as_it_was():
-    before = dict(vars(tl)), dict(vars(tl.core)), dict(vars(tl.tensor))
+    def state():
+        return vars(tl).copy(), vars(tl.core).copy(), inspect.getmembers(tl.tensor, inspect.isfunction)
+
+    before = state()
     with pytest.raises(IndexError), tt.interpret():
         tt.flip(tt.flip(np.arange(5), 0), 1)
-    assert (dict(vars(tl)), dict(vars(tl.core)), dict(vars(tl.tensor))) == before
+    assert state() == before
 
 
 def test_threads_interpret_and_compile_at_once():
@@ -62,7 +66,7 @@ def test_explain_reports_the_launch():
     report = tt.explain(tt.flip, np.zeros((512, 1024), np.float32), [1], target="sm_90")
     (launch,) = report.launches
     assert isinstance(launch.compiled, CompiledKernel)
-    assert launch.grid == (launch.plan.schedule.blocks, 1, 1)
+    assert launch.grid == (launch.plan.schedule().blocks, 1, 1)
     assert "tritensor_copy_rows" in str(report)
     assert "loads 16 bytes, stores 16 bytes" in str(report)
 

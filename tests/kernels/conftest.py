@@ -1,5 +1,6 @@
 import pytest
 
+from tritensor._ops import moves
 from tritensor._plan import indices, planner
 
 
@@ -14,5 +15,6 @@ def index_bits(request, monkeypatch):
 
 
 def forget_plans():
+    moves._recipe.cache_clear()
     planner.plan_copy.cache_clear()
     planner.plan_equal.cache_clear()

@@ -1,23 +1,25 @@
 """Each pattern in the interpreter, at both index widths, with its accesses watched."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import tritensor as tt
 from tests.helpers import assert_same_bits, plans_of
 from tests.kernels.cases import CASES, case
+from tritensor import kernels
 from tritensor._executors.triton_path import interpreter
-from tritensor._plan import planner
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_planner_picks_the_pattern(name):
     source, expected = case(name)
-    assert plans_of(tt.copy, source, out=expected)[0].schedule.pattern == CASES[name][0]
+    assert plans_of(tt.copy, source, out=expected)[0].schedule().pattern == CASES[name][0]
 
 
 def test_every_pattern_has_a_case():
-    patterns = {module.__name__.rpartition(".")[2] for module in planner.PATTERNS}
+    patterns = {file.stem for file in Path(kernels.__path__[0]).glob("*.py") if f"def {file.stem}(" in file.read_text()}
     assert {pattern for pattern, *_ in CASES.values()} == patterns
 
 

@@ -19,10 +19,10 @@ def test_a_difference_in_the_last_element(rows, bits, strides, monkeypatch):
     (plan,) = plans_of(tt.equal, a, b)
     assert indexer_for(plan.walk).bits == bits
 
-    run, blocks = interpreter.interpret_programs, plan.schedule.blocks
+    run, blocks = interpreter.interpret_programs, plan.schedule().blocks
 
     def last_blocks(variant, arguments, programs, chosen, watcher):
-        run(variant, arguments, blocks, range(blocks - 2, blocks), watcher)
+        run(variant, arguments, blocks, range(blocks - 30, blocks), watcher)
 
     monkeypatch.setattr(interpreter, "interpret_programs", last_blocks)
     with tt.interpret():

@@ -159,7 +159,7 @@ def test_an_alias_with_a_nan(path, dtype):
 def test_the_kernel_reads_once_and_stops_early(bytes_loaded, transposed):
     a, b = np.zeros((512, 512), np.float32), np.zeros((512, 512), np.float32)
     b = b.T if transposed else b
-    assert plans_of(tt.equal, a, b)[0].schedule.pattern == ("tiles" if transposed else "rows")
+    assert plans_of(tt.equal, a, b)[0].schedule().pattern == ("tiles" if transposed else "rows")
     with tt.interpret():
         assert tt.equal(a, b)
         assert sum(bytes_loaded) == 2 * a.nbytes

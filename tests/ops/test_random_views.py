@@ -18,7 +18,7 @@ def convert(array, dtype):
 
 
 @given(st.data(), shapes(), SAME | CASTS)
-def test_flip(path, data, shape, dtypes):
+def test_flip(path, size_class, data, shape, dtypes):
     base = (random_bits if dtypes[0] == dtypes[1] else random_numbers)(shape, dtypes[0])
     x, expected = data.draw(views(path.wrap(base), base))
     dims = data.draw(some_dims(x.ndim))
@@ -31,7 +31,7 @@ def test_flip(path, data, shape, dtypes):
 
 
 @given(st.data(), shapes(), SAME | CASTS)
-def test_out_gets_its_elements_and_nothing_else_is_written(path, data, shape, dtypes):
+def test_out_gets_its_elements_and_nothing_else_is_written(path, size_class, data, shape, dtypes):
     base = (random_bits if dtypes[0] == dtypes[1] else random_numbers)(shape, dtypes[0])
     x, values = data.draw(views(path.wrap(base), base))
     outer, take = data.draw(placements(x.shape))
@@ -45,7 +45,7 @@ def test_out_gets_its_elements_and_nothing_else_is_written(path, data, shape, dt
 
 
 @given(st.data(), shapes(), SAME | CASTS)
-def test_equal_notices_any_one_element(path, data, shape, dtypes):
+def test_equal_notices_any_one_element(path, size_class, data, shape, dtypes):
     base = random_numbers(shape, dtypes[0])
     x, values = data.draw(views(path.wrap(base), base))
     outer, take = data.draw(placements(x.shape))

@@ -42,13 +42,13 @@ def test_simplifying_keeps_the_pairs_of_bytes(axes, phase):
 def test_flipping_the_last_dim_is_a_2d_problem():
     (plan,) = plans_of(tt.flip, np.zeros((3, 1, 4, 5, 8), np.float32), -1)
     assert plan.walk.axes == ((8, -1, 1), (60, 8, 8))
-    assert plan.schedule.pattern == "rows"
+    assert plan.schedule().pattern == "rows"
 
 
 def test_short_runs_fold_into_wider_items():
     (plan,) = plans_of(tt.contiguous, np.zeros((64, 48, 4), np.uint8).transpose(1, 0, 2))
     assert (plan.walk.source.element.size, plan.walk.axes) == (4, ((64, 48, 1), (48, 1, 64)))
-    assert plan.schedule.pattern == "tiles"
+    assert plan.schedule().pattern == "tiles"
 
 
 @pytest.mark.parametrize("bits", [32, 64])
@@ -58,7 +58,7 @@ def test_division_by_magic_is_exact(bits, data):
     size = data.draw(st.integers(1, top) | st.integers(1, 100))
     _, magic, shift = Indexer(bits).divisor(size)
     for number in (0, size - 1, size, top, top - top % size, top - top % size - 1, data.draw(st.integers(0, top))):
-        assert ((number * (magic % 2**bits) >> bits) + number) >> shift == number // size
+        assert (2 * number * (magic % 2**bits) >> bits) >> shift == number // size
 
 
 def test_plans_are_cached_with_a_bound():

@@ -1,9 +1,10 @@
 """The three kinds of array, behind one set of functions."""
 
 import sys
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -33,32 +34,41 @@ def torch_tensors() -> Any:
     return import_module("tritensor._arrays.torch_tensors")
 
 
+class Kind(NamedTuple):
+    """How one kind of array becomes an operand, and how a new one like it is made."""
+
+    # The bool lets through a tensor that autograd is recording, for callers with no gradient to lose.
+    describe: Callable[[Any, bool], Operand]
+    # For a dense form, on the same device as the array that is given.
+    allocate: Callable[[Form, Any, str], tuple[Any, Operand]]
+
+
 def describe(array: Any, *, allow_recorded: bool = False) -> Operand:
-    """`allow_recorded` is for callers whose result has no gradient to lose."""
-    if is_torch(array):
-        interop = torch_tensors()
-        operand: Operand = interop.describe(array)
-        if not allow_recorded:
-            interop.refuse_recorded(array)
-        return operand
-    if isinstance(array, Descriptor):
-        return array._operand()
-    if isinstance(array, np.ndarray):
-        return numpy_arrays.describe(array)
+    return kind_of(type(array)).describe(array, allow_recorded)
+
+
+@lru_cache(64)
+def kind_of(cls: type) -> Kind:
+    torch = sys.modules.get("torch")
+    if issubclass(cls, Descriptor):
+        return Kind(lambda tensor, _: tensor._operand(), _allocate_descriptor)
+    if cls in (np.ndarray, np.memmap):
+        return Kind(numpy_arrays.describe, numpy_arrays.allocate)
+    if torch is not None and cls in (torch.Tensor, torch.nn.Parameter):
+        return Kind(torch_tensors().describe, torch_tensors().allocate)
+    if issubclass(cls, np.ndarray) or (torch is not None and issubclass(cls, torch.Tensor)):
+        raise TypeError(
+            f"the subclass {cls.__name__} may mean more than its memory; pass a plain ndarray or torch.Tensor"
+        )
     raise TypeError(
-        f"expected a torch.Tensor, numpy.ndarray or tritensor.Tensor, not {type(array).__name__}; "
+        f"expected a torch.Tensor, numpy.ndarray or tritensor.Tensor, not {cls.__name__}; "
         "convert it with np.asarray, or with tt.wrap if it speaks DLPack"
     )
 
 
-def allocate_like(array: Any, form: Form, device: str) -> tuple[Any, Operand]:
-    """New memory for a dense form, as the same kind of array, on the same device."""
-    if isinstance(array, Descriptor):
-        result = new_descriptor(type(array), form, device)
-        return result, result._operand()
-    is_numpy = isinstance(array, np.ndarray)
-    operand = numpy_arrays.allocate(form) if is_numpy else torch_tensors().allocate(form, array, device)
-    return operand.owner, operand
+def _allocate_descriptor(form: Form, like: Descriptor, device: str) -> tuple[Descriptor, Operand]:
+    result = new_descriptor(type(like), form, device)
+    return result, result._operand()
 
 
 def allocate_scratch(form: Form, device: str) -> Operand:
@@ -66,15 +76,15 @@ def allocate_scratch(form: Form, device: str) -> Operand:
     return Operand(form, storage.address(), device, storage.owner)
 
 
-def new_descriptor(kind: type[D], form: Form, device: str) -> D:
+def new_descriptor(cls: type[D], form: Form, device: str) -> D:
     packed = pack(form.shape, form.strides, 0)
-    return kind._over(OwnedStorage(form.high, device), form.element, packed)
+    return cls._over(OwnedStorage(form.high, device), form.element, packed)
 
 
-def borrow(kind: type[D], source: Any) -> D:
+def borrow(cls: type[D], source: Any) -> D:
     """A descriptor over the memory of an array or a DLPack producer."""
     if isinstance(source, Descriptor):
-        return kind._over(source._storage, source._element, source._packed)
+        return cls._over(source._storage, source._element, source._packed)
     if is_array(source):
         operand = describe(source)
     elif hasattr(source, "__dlpack__") and hasattr(source, "__dlpack_device__"):
@@ -93,7 +103,7 @@ def borrow(kind: type[D], source: Any) -> D:
         lowest, nbytes = operand.address + form.low, form.high - form.low
         storage = FixedStorage(operand.owner, operand.device, operand.writable, lowest, nbytes)
         offset = -form.low // element.size
-    return kind._over(storage, element, pack(form.shape, form.strides, offset))
+    return cls._over(storage, element, pack(form.shape, form.strides, offset))
 
 
 def note_write(operand: Operand) -> None:

@@ -14,18 +14,16 @@ from tritensor._plan.elements import Element
 from tritensor._plan.forms import CACHE_SIZE, Form, form_of
 
 
-def describe(array: NDArray[Any]) -> Operand:
-    if type(array) not in (np.ndarray, np.memmap):
-        raise TypeError(f"{type(array).__name__} means more than its memory; pass np.asarray() of it if that is enough")
+def describe(array: NDArray[Any], allow_recorded: bool) -> Operand:
     form = _form(array.shape, array.strides, as_element(array.dtype))
     return Operand(form, array.ctypes.data, CPU, array, array.flags.writeable)
 
 
-def allocate(form: Form) -> Operand:
+def allocate(form: Form, like: NDArray[Any], device: str) -> tuple[NDArray[Any], Operand]:
     element = form.element
     strides = tuple(stride * element.size for stride in form.strides) if form.count else None
     array: NDArray[Any] = np.ndarray(form.shape, NUMPY_DTYPES[element.name], strides=strides)
-    return Operand(form, array.ctypes.data, CPU, array)
+    return array, Operand(form, array.ctypes.data, CPU, array)
 
 
 @lru_cache(CACHE_SIZE)

@@ -13,3 +13,15 @@ class Executor(ABC):
     @abstractmethod
     def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
         """Copies source to target or, for a plan with a rule, clears the bool at `flag` if they differ."""
+
+
+class PlanLog(Executor):
+    """Lists the plans that calls would run."""
+
+    moves_data = False
+
+    def __init__(self) -> None:
+        self.plans: list[Plan] = []
+
+    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
+        self.plans.append(plan)

@@ -20,12 +20,14 @@ def as_int(value: Any, name: str) -> int:
 
 def as_ints(values: Any, name: str) -> Ints:
     """One integer or a sequence of them."""
-    if type(values) in (tuple, list):
+    if type(values) is tuple or type(values) is list:
         for value in values:
             if type(value) is not int:
                 break
         else:
             return tuple(values)
+    if type(values) is int:
+        return (values,)
     if isinstance(values, Iterable) and not isinstance(values, str | bytes) and getattr(values, "ndim", 1) != 0:
         return tuple(as_int(value, f"each of {name}") for value in values)
     return (as_int(values, name),)

@@ -1,16 +1,20 @@
 """`copy`, `flip` and `contiguous`."""
 
+from functools import lru_cache
 from typing import Any, TypeVar, overload
 
 from tritensor._arrays import kinds
 from tritensor._arrays.dtypes import as_element
-from tritensor._arrays.operand import Operand
+from tritensor._arrays.operand import Operand, flipped_form
 from tritensor._executors.selection import executor_for
 from tritensor._layout import formats
 from tritensor._layout.arguments import IntsLike, as_ints
 from tritensor._layout.layout import Ints
 from tritensor._ops.writing import dense_form, run_copy, scratch, write
 from tritensor._plan.elements import Element, check_cast
+from tritensor._plan.forms import CACHE_SIZE, Form
+from tritensor._plan.planner import Plan, plan_copy
+from tritensor._plan.walk import VECTOR_BYTES
 
 Array = TypeVar("Array")
 Out = TypeVar("Out")
@@ -47,24 +51,46 @@ def contiguous(x: Array, memory_format: Any = "contiguous") -> Array:
 
 
 def _move(x: Any, dims: Ints, dtype: Any, memory_format: Any, out: Any) -> Any:
-    given = kinds.describe(x)
-    source = given.flipped(dims) if dims else given
-    element = None if dtype is None else as_element(dtype)
-    name = formats.as_format(memory_format)
+    describe, allocate = kinds.kind_of(type(x))
+    source = describe(x, False)
     if out is not None:
         target = kinds.describe(out)
-        _check_agrees(target, element, name)
-        write(source, target)
+        _check_agrees(target, *_options(dtype, memory_format))
+        write(source.flipped(dims), target)
         return out
 
-    form = dense_form(given.form, element or given.form.element.plain, name)
-    check_cast(given.form.element, form.element)
-    if executor_for(given.device).moves_data:
-        result, target = kinds.allocate_like(x, form, given.device)
+    try:
+        form, plan = _recipe(source.form, source.address % VECTOR_BYTES, dims, dtype, memory_format)
+    except TypeError:
+        # An option that cannot be hashed deserves its own message.
+        _options(dtype, memory_format)
+        raise
+    device = source.device
+    executor = executor_for(device)
+    result, target = allocate(form, x, device) if executor.moves_data else (None, scratch(form, device))
+    if plan and target.address % VECTOR_BYTES == 0:
+        executor.run(plan, source, target)
     else:
-        result, target = None, scratch(form, given.device)
-    run_copy(source, target)
+        run_copy(source.flipped(dims), target)
     return result
+
+
+def _options(dtype: Any, memory_format: Any) -> tuple[Element | None, str]:
+    return None if dtype is None else as_element(dtype), formats.as_format(memory_format)
+
+
+@lru_cache(CACHE_SIZE)
+def _recipe(source: Form, phase: int, dims: Ints, dtype: Any, memory_format: Any) -> tuple[Form, Plan | None]:
+    """The result's form and the plan that fills it, in one look-up: small arrays are bound by the time of this call."""
+    flipped, distance = flipped_form(source, dims)
+    element, name = _options(dtype, memory_format)
+    result = dense_form(source, element or source.element.plain, name)
+    check_cast(source.element, result.element)
+    if not result.count:
+        return result, None
+    walk = plan_copy(flipped, result, (phase + distance) % VECTOR_BYTES, 0).walk
+    # Counted from the unflipped array's address, so that the call need not make a flipped view.
+    return result, Plan(walk._replace(source=walk.source._replace(start=walk.source.start + distance)))
 
 
 def _check_agrees(out: Operand, element: Element | None, memory_format: str) -> None:

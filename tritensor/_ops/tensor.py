@@ -178,9 +178,8 @@ def empty_like(x: Array, *, dtype: Any = None, memory_format: Any = "preserve") 
     """New, uninitialised memory with the kind, shape and device of `x`."""
     like = kinds.describe(x, allow_recorded=True)
     element = like.form.element.plain if dtype is None else as_element(dtype)
-    result: Array = kinds.allocate_like(
-        x, dense_form(like.form, element, formats.as_format(memory_format)), like.device
-    )[0]
+    form = dense_form(like.form, element, formats.as_format(memory_format))
+    result: Array = kinds.kind_of(type(x)).allocate(form, x, like.device)[0]
     return result
 
 

@@ -17,9 +17,9 @@ class Indexer(NamedTuple):
     bits: int
 
     def divisor(self, size: int) -> tuple[int, int, int]:
-        """(size, magic, shift), with `n // size == (mulhi(n, magic) + n) >> shift` for every signed `n >= 0`."""
+        """(size, magic, shift), with `n // size == mulhi(2 * n, magic) >> shift` for every signed `n >= 0`."""
         shift = (size - 1).bit_length()
-        magic = (((1 << shift) - size) << self.bits) // size + 1
+        magic = -(-(1 << (self.bits - 1 + shift)) // size)
         return size, self._signed(magic), shift
 
     def locator(self, axes: Sequence[Axis]) -> tuple[tuple[int, ...], ...]:
@@ -28,10 +28,12 @@ class Indexer(NamedTuple):
         A carry steps this axis and rewinds the one before, so the kernel needs quotients and no remainders.
         """
         axes = axes or [Axis(1, 0, 0)]
-        rows: list[tuple[int, ...]] = [(axes[0].source, axes[0].target)]
+        rows: list[tuple[int, ...]] = [(self._signed(axes[0].source), self._signed(axes[0].target))]
         for before, axis in pairwise(axes):
             source, target = axis.source - before.size * before.source, axis.target - before.size * before.target
-            rows.append((self._signed(source), self._signed(target), *self.divisor(before.size)[1:]))
+            # Sizes here are 2 or more, so the doubling can come out of the shift.
+            _, magic, shift = self.divisor(before.size)
+            rows.append((self._signed(source), self._signed(target), magic, shift - 1))
         return tuple(rows)
 
     def _signed(self, number: int) -> int:

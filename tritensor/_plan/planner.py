@@ -1,18 +1,26 @@
 """The planner's entry points, one for each kind of op."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 
 from tritensor._plan.elements import BITS, Element, check_cast, promote
 from tritensor._plan.forms import CACHE_SIZE, Form
 from tritensor._plan.indices import indexer_for
-from tritensor._plan.patterns import general, rows, tiles
-from tritensor._plan.schedule import Schedule
+from tritensor._plan.patterns import general, interleaved, ragged, rows, spans, tiles
+from tritensor._plan.schedule import DEFAULT_SETTING, Problem, Schedule, Setting
 from tritensor._plan.walk import Walk, folded, walk_over
 
-# In order of preference. The last takes any walk.
-PATTERNS = (rows, tiles, general)
+# In order of preference. The general pattern takes what is left.
+_PROPOSERS = (
+    rows.propose,
+    interleaved.propose,
+    ragged.propose,
+    spans.propose_dense,
+    interleaved.propose_by_pixel,
+    tiles.propose,
+    spans.propose,
+)
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,14 @@ class Plan:
         target = prod(axis.size for axis in walk.axes if axis.target) * walk.target.element.size
         return source if self.rule and self.rule.alias else source + target
 
-    @cached_property
-    def schedule(self) -> Schedule:
-        indexer = indexer_for(self.walk)
-        return next(filter(None, (pattern.propose(self.walk, indexer, self.moves_words) for pattern in PATTERNS)))
+    def problem(self, setting: Setting = DEFAULT_SETTING) -> Problem:
+        return Problem(self.walk, indexer_for(self.walk), self.moves_words, setting)
+
+    def schedule(self, setting: Setting = DEFAULT_SETTING) -> Schedule:
+        walk, problem = self.walk, self.problem(setting)
+        # Only host arrays can lie between item boundaries, and the interpreter takes those item by item.
+        proposers = _PROPOSERS if walk.source.aligned_to(1) and walk.target.aligned_to(1) else ()
+        return next(filter(None, (propose(problem) for propose in proposers)), None) or general.propose(problem)
 
 
 @lru_cache(CACHE_SIZE)

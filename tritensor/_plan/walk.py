@@ -10,6 +10,7 @@ from tritensor._plan.forms import Form
 
 # The widest access that a GPU thread can make, and so the only alignment that matters.
 VECTOR_BYTES = 16
+_LONG_RUN_BYTES = 256
 
 
 class Axis(NamedTuple):
@@ -32,8 +33,16 @@ class Side(NamedTuple):
         distance = items * self.element.size
         return Side(self.element, self.start + distance, (self.phase + distance) % VECTOR_BYTES)
 
+    def packed(self, items: int) -> "Side":
+        """The same start, read as words of this many items."""
+        return self if items == 1 else self._replace(element=WORDS[items * self.element.size])
+
     def aligned_to(self, items: int) -> bool:
         return self.phase % (items * self.element.size) == 0
+
+    def fits(self, vector: int, lengths: Iterable[int]) -> bool:
+        """Whether the start, and all these lengths and strides, are whole vectors."""
+        return self.aligned_to(vector) and all(length % vector == 0 for length in lengths)
 
 
 class Walk(NamedTuple):
@@ -56,6 +65,10 @@ class Walk(NamedTuple):
     @property
     def item_bytes(self) -> int:
         return max(self.source.element.size, self.target.element.size)
+
+    @property
+    def pair_bytes(self) -> int:
+        return self.source.element.size + self.target.element.size
 
 
 def walk_over(source: Form, target: Form, source_phase: int, target_phase: int) -> Walk:
@@ -101,6 +114,9 @@ def folded(walk: Walk) -> Walk:
     factor = VECTOR_BYTES // size if inner.source == inner.target == 1 else 1
     while factor > 1 and not _divides(walk, factor):
         factor //= 2
+    if size * factor < 8 and size * inner.size >= _LONG_RUN_BYTES:
+        # Long rows are shifted into whole vectors anyway, and each item size is another compilation.
+        factor = 1
     word = WORDS[size * factor]
     axes = (inner._replace(size=inner.size // factor), *in_units(outer, factor, factor))
     return Walk(merged(axes), walk.source._replace(element=word), walk.target._replace(element=word))
@@ -112,9 +128,6 @@ def in_units(axes: Iterable[Axis], source_unit: int, target_unit: int) -> tuple[
 
 def _divides(walk: Walk, factor: int) -> bool:
     inner, *outer = walk.axes
-    return (
-        inner.size % factor == 0
-        and walk.source.aligned_to(factor)
-        and walk.target.aligned_to(factor)
-        and all(axis.source % factor == 0 == axis.target % factor for axis in outer)
+    return walk.source.fits(factor, (axis.source for axis in outer)) and walk.target.fits(
+        factor, (inner.size, *(axis.target for axis in outer))
     )

@@ -20,6 +20,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from tritensor._executors.triton_path.launch import Variant
+from tritensor._optional import require
 
 # Called with "load" or "store", the unmasked addresses and the item size. Returns whether to make the access.
 Watcher = Callable[[str, NDArray[np.uint64], int], bool]
@@ -27,7 +28,7 @@ Watcher = Callable[[str, NDArray[np.uint64], int], bool]
 # The interpreter patches `triton.language` for the whole process, so nothing may compile meanwhile.
 _language_lock = threading.RLock()
 
-_NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
+_NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 
 
 def compile_variant(variant: Variant, target: GPUTarget) -> Any:
@@ -47,6 +48,33 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
         options["maxnreg"] = 128
     with _language_lock:
         return triton.compile(source, target=target, options=options)
+
+
+def launcher_for(
+    compiled: Any, grid: tuple[int, int, int], index: int, starts: tuple[int, int], fixed: tuple[Any, ...]
+) -> Callable[[int, int, tuple[int, ...]], None]:
+    """A function of two addresses and any further pointers, which launches on GPU `index` and its current stream.
+
+    It is `compiled[grid]`, less the microsecond that that spends on profiler hooks when there are none.
+    """
+    driver, hooks = active_driver(), triton.knobs.runtime
+    current_device, current_stream = driver.get_current_device, driver.get_current_stream
+    hooked, run = compiled[grid], compiled.run
+    handles = compiled.function, compiled.packed_metadata, None, None, None
+    source_start, target_start = starts
+
+    def launch(source: int, target: int, more: tuple[int, ...]) -> None:
+        # Triton launches on the current device, whichever one the memory is on.
+        if current_device() != index:
+            with require("torch").cuda.device(index):
+                return launch(source, target, more)
+        stream, arguments = current_stream(index), (source + source_start, target + target_start) + more + fixed
+        if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
+            hooked(*arguments, stream=stream)
+        else:
+            run(*(grid + (stream,) + handles + arguments))
+
+    return launch
 
 
 def active_driver() -> Any:
@@ -134,6 +162,7 @@ def _convert(handle: Any, dtype: Any, rounding: Any = None) -> Any:
     values, held_as = handle.data, interpreter._get_np_dtype(dtype)
     values = values.view(_NARROW_FLOATS.get(handle.dtype.scalar.name, values.dtype))
     if dtype.scalar.is_fp8():
-        values = values.clip(-448, 448)
+        largest = float(ml_dtypes.finfo(_NARROW_FLOATS[dtype.scalar.name]).max)
+        values = values.clip(-largest, largest)
     converted = values.astype(_NARROW_FLOATS.get(dtype.scalar.name, held_as))
     return interpreter.TensorHandle(converted.view(held_as), dtype.scalar)

@@ -9,15 +9,17 @@ from tritensor._executors.triton_path.internals import interpret_programs
 from tritensor._executors.triton_path.launch import launch_for
 from tritensor._executors.triton_path.targets import DEFAULT_TARGET, has_native_float8, named_target
 from tritensor._plan.planner import Plan
+from tritensor._plan.schedule import DEFAULT_SETTING, Setting
 
 
 class InterpreterExecutor(Executor):
-    def __init__(self, target: str = DEFAULT_TARGET) -> None:
+    def __init__(self, target: str = DEFAULT_TARGET, setting: Setting = DEFAULT_SETTING) -> None:
         self._native_float8 = has_native_float8(named_target(target))
+        self._setting = setting
 
     def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
-        launch = launch_for(plan, self._native_float8)
-        arguments = launch.arguments(source, target, flag)
+        launch = launch_for(plan, self._native_float8, self._setting)
+        arguments = launch.arguments(source.address, target.address, flag.address if flag else None)
         for pointer, alignment in zip(arguments, launch.variant.alignments, strict=False):
             # The host forgives this, and a GPU would fault.
             if pointer % alignment:
@@ -30,7 +32,7 @@ class InterpreterExecutor(Executor):
                 low, high = operand.address + operand.form.low, operand.address + operand.form.high
                 outside = outside[(outside < low) | (outside > high - size)]
             if outside.size:
-                raise RuntimeError(f"kernel {plan.schedule.pattern!r} would {kind} out of bounds, at {outside[0]:#x}")
+                raise RuntimeError(f"kernel {launch.schedule.pattern!r} would {kind} out of bounds, at {outside[0]:#x}")
             return True
 
         interpret_programs(launch.variant, arguments, launch.programs, range(launch.programs), check)

@@ -3,10 +3,9 @@
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from tritensor._arrays.operand import Operand
 from tritensor._plan.indices import indexer_for
 from tritensor._plan.planner import Plan
-from tritensor._plan.schedule import MULTIPROCESSORS, WARPS
+from tritensor._plan.schedule import MULTIPROCESSORS, Schedule, Setting
 from tritensor.kernels import ops
 
 # Enough programs to fill every multiprocessor, and few enough that all of them soon see a mismatch.
@@ -26,21 +25,22 @@ class Variant(NamedTuple):
 class Launch(NamedTuple):
     variant: Variant
     programs: int
-    starts: tuple[int, int]  # bytes from each array's address to its pointer
-    integers: tuple[Any, ...]
+    schedule: Schedule
 
     @property
     def grid(self) -> tuple[int, int, int]:
         """One axis only: the other two stop at 65,535."""
         return self.programs, 1, 1
 
-    def arguments(self, source: Operand, target: Operand, flag: Operand | None) -> tuple[Any, ...]:
-        pointers = source.address + self.starts[0], target.address + self.starts[1]
-        return (*pointers, flag.address, *self.integers) if flag else pointers + self.integers
+    def arguments(self, source: int, target: int, flag: int | None) -> tuple[Any, ...]:
+        """The run-time arguments, given the address of each array's first element."""
+        schedule = self.schedule
+        pointers = source + schedule.source.start, target + schedule.target.start
+        return *pointers, *([] if flag is None else [flag]), schedule.blocks, schedule.geometry
 
 
-def launch_for(plan: Plan, native_float8: bool) -> Launch:
-    schedule = plan.schedule
+def launch_for(plan: Plan, native_float8: bool, setting: Setting) -> Launch:
+    schedule = plan.schedule(setting)
     source, target = schedule.source.element, schedule.target.element
     pattern = getattr(import_module(f"tritensor.kernels.{schedule.pattern}"), schedule.pattern)
     pointers = [f"*u{min(8 * element.size, 64)}" for element in (source, target)]
@@ -56,8 +56,8 @@ def launch_for(plan: Plan, native_float8: bool) -> Launch:
         vector * side.element.size if side.aligned_to(vector) else 1
         for side, vector in zip((schedule.source, schedule.target), schedule.vectors, strict=True)
     )
-    variant = Variant(kernel, types, alignments, tuple(constants), WARPS)
-    return Launch(variant, programs, (schedule.source.start, schedule.target.start), integers)
+    variant = Variant(kernel, types, alignments, tuple(constants), setting.warps)
+    return Launch(variant, programs, schedule)
 
 
 def _types(nest: tuple[Any, ...], integer: str) -> tuple[Any, ...]:

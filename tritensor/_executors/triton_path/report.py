@@ -10,9 +10,12 @@ from triton.backends.compiler import GPUTarget
 from tritensor._arrays.operand import Operand
 from tritensor._executors.base import Executor
 from tritensor._executors.triton_path import machine_code
-from tritensor._executors.triton_path.launch import launch_for
+from tritensor._executors.triton_path.launch import Launch, launch_for
+from tritensor._executors.triton_path.sectors import sector_waste
 from tritensor._executors.triton_path.targets import compiled_for, has_native_float8, target_name
+from tritensor._plan.forms import Form
 from tritensor._plan.planner import Plan
+from tritensor._plan.schedule import DEFAULT_SETTING
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +24,13 @@ class CompiledLaunch:
 
     grid: tuple[int, int, int]
     compiled: Any = field(repr=False)
-    plan: Plan
+    plan: Plan = field(repr=False)
+    launch: Launch = field(repr=False)
+    forms: tuple[Form, Form] = field(repr=False)
+
+    @cached_property
+    def sector_waste(self) -> tuple[float, ...]:
+        return sector_waste(self.plan, self.launch, self.forms)
 
     @cached_property
     def code(self) -> machine_code.MachineCode:
@@ -31,11 +40,11 @@ class CompiledLaunch:
     def instruction_cost(self) -> float:
         """Machine instructions run, over all threads, for each 32 bytes that the op must read or write."""
         code, metadata = self.code, self.compiled.metadata
-        run = code.per_block * self.plan.schedule.blocks + (code.instructions - code.per_block) * prod(self.grid)
+        run = code.per_block * self.launch.schedule.blocks + (code.instructions - code.per_block) * prod(self.grid)
         return float(run * metadata.num_warps * metadata.warp_size * 32 / self.plan.traffic)
 
     def __str__(self) -> str:
-        walk, schedule = self.plan.walk, self.plan.schedule
+        walk, schedule = self.plan.walk, self.launch.schedule
         sizes, source, target = zip(*reversed(walk.axes), strict=True)
         lines = {
             "merged shape": sizes,
@@ -45,6 +54,9 @@ class CompiledLaunch:
             "configuration": schedule.config,
             "grid": f"{self.grid}, {self.compiled.metadata.num_warps} warps a program",
         }
+        lines["sector waste"] = " and ".join(
+            f"{waste:.2f} {way}" for waste, way in zip(self.sector_waste, ("reading", "writing"), strict=False)
+        )
         if "cubin" in self.compiled.asm:
             code = self.code
             stores = "only the flag" if self.plan.rule else f"{_either(code.store_bytes)} bytes"
@@ -75,8 +87,9 @@ class Recorder(Executor):
         self.report = Report(target_name(target), [])
 
     def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
-        launch = launch_for(plan, has_native_float8(self._target))
-        self.report.launches.append(CompiledLaunch(launch.grid, compiled_for(launch.variant, self._target), plan))
+        launch = launch_for(plan, has_native_float8(self._target), DEFAULT_SETTING)
+        compiled = compiled_for(launch.variant, self._target)
+        self.report.launches.append(CompiledLaunch(launch.grid, compiled, plan, launch, (source.form, target.form)))
 
 
 def _either(widths: tuple[int, ...]) -> str:

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from tritensor._plan.indices import Indexer
-from tritensor._plan.schedule import Schedule, ceil_div, lanes_per_block
-from tritensor._plan.walk import Walk
+from tritensor._plan.schedule import Problem, Schedule, ceil_div
 
 
 @dataclass(frozen=True)
@@ -12,13 +10,13 @@ class General:
     lanes: int
 
 
-def propose(walk: Walk, indexer: Indexer, words: bool) -> Schedule:
-    lanes = lanes_per_block(walk, 1)
+def propose(problem: Problem) -> Schedule:
+    walk, lanes = problem.walk, problem.lanes(1)
     return Schedule(
         pattern="general",
         reason="no faster pattern fits, so each item is located on its own",
         config=General(lanes),
-        geometry=(walk.items, indexer.locator(walk.axes)),
+        geometry=(walk.items, problem.indexer.locator(walk.axes)),
         blocks=ceil_div(walk.items, lanes),
         source=walk.source,
         target=walk.target,

@@ -2,45 +2,53 @@
 
 from dataclasses import dataclass
 
-from tritensor._plan.indices import Indexer
-from tritensor._plan.schedule import Schedule, ceil_div, full_vector, lanes_per_block
-from tritensor._plan.walk import Axis, Walk, in_units, merged
+from tritensor._layout.formats import is_contiguous
+from tritensor._plan.schedule import Problem, Schedule, ceil_div
+from tritensor._plan.walk import Axis, in_units, merged
+
+_DIRECTIONS = {1: "read forwards", -1: "read backwards", 0: "one item broadcast along it"}
 
 
 @dataclass(frozen=True)
 class Rows:
     lanes: int
     vector: int
-    reverse: bool
+    step: int  # of the source within a vector: 1, -1, or 0 for a broadcast
+    pack: int  # above 1, the items are 4-byte words of this many smaller ones
+    dense_target: bool
 
 
-def propose(walk: Walk, indexer: Indexer, words: bool) -> Schedule | None:
+def propose(problem: Problem) -> Schedule | None:
+    row = problem.walk.axes[0]
+    if row.target != 1 or row.source not in _DIRECTIONS:
+        return None
+    return _in_vectors(problem, problem.vector) or _in_vectors(problem, problem.vector // 2 or 1)
+
+
+def _in_vectors(problem: Problem, vector: int) -> Schedule | None:
+    walk = problem.walk
     row, *outer = walk.axes
-    if row.target != 1 or abs(row.source) != 1:
-        return None
-    widest = full_vector(walk)
-    for vector in (widest, widest // 2 or 1):
-        reverse = row.source < 0 and vector > 1
-        source = walk.source.moved(1 - vector) if reverse else walk.source
-        if (
-            row.size % vector == 0
-            and source.aligned_to(vector)
-            and walk.target.aligned_to(vector)
-            and all(axis.source % vector == 0 == axis.target % vector for axis in outer)
-        ):
-            break
-    else:
+    step = row.source if vector > 1 else 1
+    source = walk.source.moved(1 - vector) if step < 0 else walk.source
+    read = vector if step else 1
+    if not (
+        source.fits(read, (axis.source for axis in outer))
+        and walk.target.fits(vector, (row.size, *(axis.target for axis in outer)))
+    ):
         return None
 
-    axes = merged([Axis(row.size // vector, row.source, 1), *in_units(outer, vector, vector)])
-    count, lanes = walk.items // vector, lanes_per_block(walk, vector)
+    axes = merged([Axis(row.size // vector, row.source, 1), *in_units(outer, read, vector)])
+    full_block = problem.short_rows or (problem.large and vector == problem.vector)
+    count, lanes = walk.items // vector, problem.lanes(vector, halved=not full_block)
+    sizes, _, strides = zip(*reversed(axes), strict=True)
+    pack = problem.items_per_word if step < 0 else 1
     return Schedule(
         pattern="rows",
-        reason=f"both sides share an aligned fastest axis, read {'backwards' if row.source < 0 else 'forwards'}",
-        config=Rows(lanes, vector, reverse),
-        geometry=(count, indexer.locator(axes)),
+        reason=f"the target's fastest axis is whole aligned vectors, with the source {_DIRECTIONS[row.source]}",
+        config=Rows(lanes, vector // pack, step, pack, is_contiguous(sizes, strides)),
+        geometry=(count, problem.indexer.locator(axes)),
         blocks=ceil_div(count, lanes),
-        source=source,
-        target=walk.target,
-        vectors=(vector, vector),
+        source=source.packed(pack),
+        target=walk.target.packed(pack),
+        vectors=(read // pack, vector // pack),
     )

@@ -3,13 +3,9 @@
 from dataclasses import dataclass
 from math import prod
 
-from tritensor._plan.elements import WORDS
-from tritensor._plan.indices import Indexer
-from tritensor._plan.schedule import MULTIPROCESSORS, Schedule, ceil_div, power_of_two
-from tritensor._plan.walk import VECTOR_BYTES, Axis, Side, Walk, in_units, merged
+from tritensor._plan.schedule import LINE_BYTES, Problem, Schedule, ceil_div, power_of_two
+from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
 
-# A run this long fills a cache line.
-_LINE_BYTES = 128
 _TILE_BYTES = 16384
 
 
@@ -19,12 +15,13 @@ class Tiles:
     width: int  # items along the source's run
     source_vector: int
     target_vector: int
-    pack: int  # source items that are joined into one target item
+    pack: int  # above 1, the items above are 4-byte words of this many smaller ones
     stepped: bool  # a run has gaps between its items
     whole: bool  # no tile crosses an edge
 
 
-def propose(walk: Walk, indexer: Indexer, words: bool) -> Schedule | None:
+def propose(problem: Problem) -> Schedule | None:
+    walk, indexer = problem.walk, problem.indexer
     fastest = min((axis for axis in walk.axes if axis.source), key=lambda axis: abs(axis.source), default=None)
     if fastest is None or abs(walk.axes[0].source) <= abs(fastest.source) or not fastest.target:
         return None
@@ -38,39 +35,42 @@ def propose(walk: Walk, indexer: Indexer, words: bool) -> Schedule | None:
             across[place] = axis.reversed()
 
     rows, columns = prod(axis.size for axis in down), prod(axis.size for axis in across)
-    steps = (across[0].source, down[0].target)
-    stepped = steps != (1, 1)
-    source_vector = 1 if stepped else _vector(source, columns, [axis.source for axis in down + outer])
-    target_vector = 1 if stepped else _vector(target, rows, [axis.target for axis in across + outer])
-    height, width = _tile_shape(walk, rows, columns, vectorised=min(source_vector, target_vector) > 1)
+    stepped = (across[0].source, down[0].target) != (1, 1)
+    sides = (
+        (source, [columns, *(axis.source for axis in down + outer)]),
+        (target, [rows, *(axis.target for axis in across + outer)]),
+    )
+    # Every pair of widths is another compilation, so 4 bytes is offered only beside 16.
+    for widths in ((16, 16), (16, 4), (4, 16), (16, 1), (1, 16), (1, 1)):
+        read, written = (
+            1 if stepped else max(width // side.element.size, 1) for width, (side, _) in zip(widths, sides, strict=True)
+        )
+        if source.fits(read, sides[0][1]) and target.fits(written, sides[1][1]):
+            break
+
+    # Narrow items would cross shared memory one at a time, so they are transposed as squares of words.
+    pack = problem.items_per_word if min(read, written) > 1 and down[0].size % problem.items_per_word == 0 else 1
+    aligned = read * source.element.size == VECTOR_BYTES == written * target.element.size
+    height, width = _tile_shape(problem, rows, columns, aligned)
     row_tiles, column_tiles = ceil_div(rows, height), ceil_div(columns, width)
-    # Bytes would cross shared memory one at a time, so four rows are joined into words first.
-    pack = 4 // walk.item_bytes if words and walk.item_bytes < 4 and min(source_vector, target_vector) > 1 else 1
+    whole = aligned and problem.large and rows % height == 0 == columns % width
 
     def locator(axes: list[Axis]) -> tuple[tuple[int, ...], ...]:
-        return indexer.locator(in_units(axes, source_vector, target_vector))
+        return indexer.locator(merged(in_units(axes, read, written)))
 
     return Schedule(
         pattern="tiles",
         reason=f"the source runs along {columns} items and the target along {rows} others",
-        config=Tiles(
-            height // pack,
-            width // pack,
-            source_vector // pack,
-            target_vector // pack,
-            pack,
-            stepped,
-            rows % height == 0 == columns % width,
-        ),
+        config=Tiles(height // pack, width // pack, read // pack, written // pack, pack, stepped, whole),
         geometry=(
-            (rows // target_vector, indexer.divisor(row_tiles), locator(down), steps[1]),
-            (columns // source_vector, indexer.divisor(column_tiles), locator(across), steps[0]),
-            locator(list(merged(outer)) if outer else []),
+            (rows // written, indexer.divisor(row_tiles), locator(down), down[0].target),
+            (columns // read, indexer.divisor(column_tiles), locator(across), across[0].source),
+            locator(outer),
         ),
         blocks=row_tiles * column_tiles * prod(axis.size for axis in outer),
-        source=source._replace(element=WORDS[4]) if pack > 1 else source,
-        target=target._replace(element=WORDS[4]) if pack > 1 else target,
-        vectors=(source_vector // pack, target_vector // pack),
+        source=source.packed(pack),
+        target=target.packed(pack),
+        vectors=(read // pack, written // pack),
     )
 
 
@@ -80,13 +80,13 @@ def _runs(walk: Walk, fastest: Axis) -> tuple[list[Axis], list[Axis], list[Axis]
     outer = list(walk.axes[1:])
     outer.remove(fastest)
     while True:
-        # The shorter run chooses first, and a run of a few lines gains nothing from growing.
+        # The shorter run chooses first. One that is whole lines, or several, gains nothing from growing.
         runs = [(down, "target", walk.target), (across, "source", walk.source)]
         lengths = [prod(axis.size for axis in run) * side.element.size for run, _, side in runs]
         for length, (run, name, _) in sorted(zip(lengths, runs, strict=True), key=lambda pair: pair[0]):
             end = abs(getattr(run[-1], name)) * run[-1].size
             following = next((axis for axis in outer if abs(getattr(axis, name)) == end), None)
-            if following and length < 4 * _LINE_BYTES and length % _LINE_BYTES:
+            if following and length < 4 * LINE_BYTES and length % LINE_BYTES:
                 run.append(following)
                 outer.remove(following)
                 break
@@ -94,26 +94,21 @@ def _runs(walk: Walk, fastest: Axis) -> tuple[list[Axis], list[Axis], list[Axis]
             return down, across, outer
 
 
-def _vector(side: Side, length: int, strides: list[int]) -> int:
-    vector = VECTOR_BYTES // side.element.size
-    aligned = side.aligned_to(vector) and all(number % vector == 0 for number in (length, *strides))
-    return vector if aligned else 1
+def _tile_shape(problem: Problem, rows: int, columns: int, aligned: bool) -> tuple[int, int]:
+    """A line each way, brought to the tile's area along whichever side wastes fewer lanes at the edges."""
+    walk = problem.walk
+    area = _TILE_BYTES // walk.item_bytes // (1 if problem.large and aligned else 2)
+    area = problem.setting.scale(area if aligned else min(area, 4096))
+    line_down, line_across = LINE_BYTES // walk.target.element.size, LINE_BYTES // walk.source.element.size
+    if not problem.large:
+        rows = columns = area
 
+    def badness(shape: tuple[int, int]) -> tuple[float, ...]:
+        height, width = shape
+        shortfall = max(min(line_down, rows) / height, min(line_across, columns) / width, 1)
+        padding = ceil_div(rows, height) * height * ceil_div(columns, width) * width / (rows * columns)
+        return shortfall, int(padding * 2), -height * width, padding > 1, height + width, width
 
-def _tile_shape(walk: Walk, rows: int, columns: int, vectorised: bool) -> tuple[int, int]:
-    height, width = _LINE_BYTES // walk.target.element.size, _LINE_BYTES // walk.source.element.size
-    area = _TILE_BYTES // walk.item_bytes
-    if not vectorised:
-        area = min(area, 2048)
-    elif walk.items < 2 * MULTIPROCESSORS * area:
-        area //= 2 if height * width >= area else 4
-    short_rows, short_columns = power_of_two(rows), power_of_two(columns)
-    while height * width < area:
-        height, width = (height * 2, width) if height <= width else (height, width * 2)
-    while height * width > area:
-        height, width = (height // 2, width) if height > width else (height, width // 2)
-    if short_rows < height and rows <= columns:
-        return short_rows, area // short_rows
-    if short_columns < width:
-        return area // short_columns, short_columns
-    return height, width
+    areas = (area, area // 2) if problem.large and aligned else (area,)
+    shapes = [(2**power, size >> power) for size in areas for power in range(4, size.bit_length() - 4)]
+    return min(shapes, key=badness)

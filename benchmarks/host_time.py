@@ -1,0 +1,76 @@
+"""Host costs, which need no GPU: a descriptor beside a torch view, and a call beside a bare Triton dispatch.
+
+Run from the checkout: python -m benchmarks.host_time
+"""
+
+import tempfile
+import timeit
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import triton
+import triton.language as tl
+from rich.console import Console
+from rich.table import Table
+
+import tritensor as tt
+from tests.executors.null_gpu import NullGpus
+from tritensor.perf.workloads import select
+
+VIEWS = 200_000
+
+
+@triton.jit
+def plain_copy(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(target + index, tl.load(source + index, index < count), index < count)
+
+
+def microseconds(*calls: Callable[[], object]) -> list[float]:
+    """The best of 200 rounds, taken in turn so that all see the same machine."""
+    rounds = [[timeit.timeit(call, number=200) / 200 * 1e6 for call in calls] for _ in range(200)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def descriptor_rows() -> list[tuple[str, float, float]]:
+    theirs = torch.empty(4, 5, 6, 7, 8)
+    ours, kept, sizes = tt.wrap(theirs), [], []
+    for x in (ours, theirs):
+        before = resident_bytes()
+        kept.append([x.permute(4, 3, 2, 1, 0) for _ in range(VIEWS)])
+        sizes.append((resident_bytes() - before) / VIEWS)
+    rows = [("rank-5 view, bytes", sizes[0], sizes[1])]
+    for rank in (2, 5):
+        times = microseconds(*(partial(x.as_strided, (2,) * rank, (3,) * rank, 1) for x in (ours, theirs)))
+        rows.append((f"rank-{rank} as_strided, µs", times[0], times[1]))
+    return rows
+
+
+def call_rows() -> list[tuple[str, float, float]]:
+    rows = []
+    with tempfile.TemporaryDirectory() as folder, NullGpus(folder, execute=False).host_as_gpu():
+        source, target = torch.empty(4096), torch.empty(4096)
+        for workload in select("small"):
+            case = workload.case()
+            x = tt.empty(case.span, dtype=workload.dtype).torch().as_strided(case.shape, case.strides)
+            options = {"dtype": getattr(torch, workload.out_dtype), "memory_format": workload.out_format}
+            ours, bare = microseconds(
+                partial(tt.flip, x, list(case.flips), **options),
+                lambda: plain_copy[(4,)](source, target, 4096, BLOCK=1024),
+            )
+            rows.append((f"{workload.name}, µs", ours, bare))
+    return rows
+
+
+if __name__ == "__main__":
+    for peer, measure in (("torch", descriptor_rows), ("bare dispatch", call_rows)):
+        table = Table("", "tritensor", peer, "ratio")
+        for name, ours, theirs in measure():
+            table.add_row(name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}")
+        Console().print(table)

@@ -1,0 +1,77 @@
+"""Where a sweep runs: its name and versions, its arrays, its clock and its peers."""
+
+import os
+import platform
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+
+from cpuinfo import get_cpu_info
+
+from tritensor._arrays import devices
+from tritensor._optional import require
+from tritensor.perf import clocks
+from tritensor.perf.cases import Case
+from tritensor.perf.trials import HostTrial, TorchTrial, Trial
+
+# Past most caches, and small enough for a sweep of a minute or so.
+HOST_TRAFFIC = 32 * 2**20
+
+_LIBRARIES = {"copy": "numpy", "numpy": "numpy", "torch": "torch", "compile": "torch", "cupy": "cupy"}
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    name: str
+    trial: Callable[[Case], Trial]
+    clock: clocks.Clock
+    peers: tuple[str, ...]  # those that make sense here
+    most_traffic: int | None = None  # larger workloads are shrunk to this, unless sizes are asked for
+
+    def current(self) -> AbstractContextManager[object]:
+        """Device events belong to the current GPU."""
+        return (
+            nullcontext()
+            if self.device == devices.CPU
+            else require("torch").cuda.device(devices.gpu_index(self.device))
+        )
+
+    def facts(self) -> dict[str, str]:
+        libraries = ["tritensor", "numpy", "torch", "triton", *(["cupy"] if "cupy" in self.peers else [])]
+        versions = {name: str(import_module(name).__version__) for name in libraries if find_spec(name)}
+        return {"device": self.device, "machine": self.name, "python": platform.python_version(), **versions}
+
+    def choose_peers(self, wanted: tuple[str, ...] | None) -> tuple[str, ...]:
+        if wanted is None:
+            # torch.compile takes seconds a workload, so it runs only when asked for.
+            return tuple(peer for peer in self.peers if peer != "compile" and find_spec(_LIBRARIES[peer]))
+        for peer in wanted:
+            if peer not in self.peers:
+                raise ValueError(f"no peer {peer!r} on {self.device!r}; use {', '.join(self.peers)}")
+            require(_LIBRARIES[peer])
+        return tuple(dict.fromkeys(wanted))
+
+
+def has_gpu() -> bool:
+    return bool(find_spec("torch") and require("torch").cuda.is_available())
+
+
+def machine_for(device: str | None) -> Machine:
+    """With no device: the current GPU if there is one, else the CPU."""
+    name = devices.as_device(device or ("cuda" if has_gpu() else devices.CPU))
+    if name == devices.CPU:
+        return Machine(
+            name, _cpu_name(), HostTrial, clocks.wall_clock, ("copy", "numpy", "torch", "compile"), HOST_TRAFFIC
+        )
+    torch = require("torch")
+    trial, clock = partial(TorchTrial, device=name), clocks.device_clock(torch, name)
+    return Machine(name, torch.cuda.get_device_name(name), trial, clock, ("copy", "torch", "compile", "cupy"))
+
+
+@cache
+def _cpu_name() -> str:
+    return f"{get_cpu_info().get('brand_raw', platform.machine())}, {os.cpu_count()} cores"

@@ -1,0 +1,106 @@
+"""The sweep: each workload checked, then timed beside its peers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tritensor._layout.arguments import as_int
+from tritensor.perf.cases import Case
+from tritensor.perf.clocks import time_calls
+from tritensor.perf.machines import Machine, machine_for
+from tritensor.perf.workloads import Source, Workload, select
+
+Record = dict[str, Any]
+Run = tuple[Workload, Case]
+
+
+def sweep(
+    workloads: Source | Iterable[Source] | None = None,
+    *,
+    group: str = "",
+    name: str = "",
+    sizes: Sequence[int] = (),
+    dtypes: Sequence[Any] = (),
+    peers: Sequence[str] | None = None,
+    device: str | None = None,
+) -> list[Record]:
+    """Checks and times workloads, and gives one record (a flat dict) for each workload, size and dtype.
+
+    `workloads` is a built-in group or name, a workload file, a row, or a list of those. `sizes` are
+    bytes read plus written. A workload that fails has its reason under "error", and the rest go on.
+    """
+    chosen = select(workloads, group=group, name=name)
+    machine = machine_for(device)
+    names = machine.choose_peers(None if peers is None else tuple(peers))
+    return [measure(run, machine, names) for run in runs_of(chosen, machine, sizes, dtypes)]
+
+
+def runs_of(
+    workloads: list[Workload], machine: Machine, sizes: Sequence[int] = (), dtypes: Sequence[Any] = ()
+) -> list[Run]:
+    for size in sizes:
+        if as_int(size, "each of sizes") < 1:
+            raise ValueError(f"size {size} is not a positive number of bytes")
+    runs = []
+    for workload in workloads:
+        for variant in [workload.with_dtype(dtype) for dtype in dtypes] or [workload]:
+            case, most = variant.case(), machine.most_traffic
+            cases = [case.resized(size) for size in sizes] or [
+                case.resized(most) if most and case.traffic > most else case
+            ]
+            runs += [(variant, each) for each in dict.fromkeys(cases)]
+    return runs
+
+
+def measure(run: Run, machine: Machine, peers: tuple[str, ...]) -> Record:
+    workload, case = run
+    record: Record = {
+        "name": workload.name,
+        "group": workload.group,
+        "op": case.op,
+        "shape": list(case.shape),
+        "dtype": case.dtype,
+        "out_dtype": case.out_dtype,
+        "bytes": case.traffic,
+        **dict.fromkeys(["seconds", "spread", "gb_per_s"]),
+        **dict.fromkeys(column for peer in peers for column in (f"{peer}_seconds", f"{peer}_spread", f"vs_{peer}")),
+        "error": None,
+        "note": None,
+    }
+    try:
+        with machine.current():
+            record.update(_figures(case, machine, peers))
+    except Exception as error:
+        record["error"] = describe_failure(error)
+    return record
+
+
+def describe_failure(error: Exception) -> str:
+    kind = "out of memory" if "MemoryError" in type(error).__name__ else type(error).__name__
+    return f"{kind}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
+def _figures(case: Case, machine: Machine, peers: tuple[str, ...]) -> Record:
+    trial = machine.trial(case)
+    if not trial.check():
+        return {"error": "wrong result, so not timed"}
+    calls, notes = {}, []
+    for peer in peers:
+        try:
+            call = trial.peer(peer)
+            call()
+            calls[peer] = call
+        except Exception as error:
+            notes.append(f"{peer} could not run it ({describe_failure(error)})")
+
+    timing, *others = time_calls([trial.ours(), *calls.values()], machine.clock)
+    figures: Record = {"seconds": timing.seconds, "spread": timing.spread, "note": "; ".join(notes) or None}
+    for peer, other in zip(calls, others, strict=True):
+        figures |= {
+            f"{peer}_seconds": other.seconds,
+            f"{peer}_spread": other.spread,
+            f"vs_{peer}": other.seconds / timing.seconds,
+        }
+    if case.op == "unequal":
+        # It stops early, so it has no bandwidth to set beside a copy's.
+        return figures | ({"vs_copy": None} if "copy" in peers else {})
+    return figures | {"gb_per_s": case.traffic / timing.seconds / 1e9}

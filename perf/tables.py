@@ -1,0 +1,85 @@
+"""Records as tables for a terminal."""
+
+from collections import Counter
+from statistics import geometric_mean
+
+from rich import box
+from rich.filesize import decimal
+from rich.table import Column, Table
+from rich.text import Text
+
+from tritensor.perf.sweeping import Record
+
+PEER_TITLES = {
+    "copy": "plain copy",
+    "numpy": "NumPy",
+    "torch": "eager torch",
+    "compile": "torch.compile",
+    "cupy": "CuPy",
+}
+
+
+def peers_in(records: list[Record]) -> list[str]:
+    return [peer for peer in PEER_TITLES if f"vs_{peer}" in records[0]]
+
+
+def labels_of(records: list[Record]) -> list[str]:
+    """Names, with the dtype and size where a workload appears more than once."""
+    uses = Counter(record["name"] for record in records)
+    return [
+        record["name"] + (f" {record['dtype']} {decimal(record['bytes'])}" if uses[record["name"]] > 1 else "")
+        for record in records
+    ]
+
+
+def sweep_table(records: list[Record]) -> Table:
+    peers = peers_in(records)
+    table = _table("µs", "±%", "GB/s", *(f"x {PEER_TITLES[peer]}".replace(" ", "\n", 1) for peer in peers))
+    table.caption = "x: tritensor's speed over the peer's. ±%: interquartile range."
+    labelled = list(zip(labels_of(records), records, strict=True))
+    for group in dict.fromkeys(record["group"] for record in records):
+        members = [(label, record) for label, record in labelled if record["group"] == group]
+        for label, record in members:
+            ratios = [_number(record[f"vs_{peer}"], ".2f") for peer in peers]
+            time = "failed" if record["error"] else f"{record['seconds'] * 1e6:.1f}"
+            table.add_row(
+                Text(label),
+                time,
+                _number(record["spread"], ".0%").rstrip("%"),
+                _number(record["gb_per_s"], ".1f"),
+                *ratios,
+            )
+        # A comparison that stops early would swamp the mean.
+        columns = [[r[f"vs_{peer}"] for _, r in members if r[f"vs_{peer}"] and r["gb_per_s"]] for peer in peers]
+        if len(members) > 1:
+            means = (_number(geometric_mean(column) if column else None, ".2f") for column in columns)
+            table.add_row(Text(f"{group}: geometric mean"), "", "", "", *means, style="bold")
+        table.add_section()
+    return table
+
+
+def tuning_table(records: list[Record]) -> Table:
+    table = _table("pattern", "warps", "doublings", "x default")
+    for record in records:
+        pattern = "failed" if record["error"] else record["pattern"] or "nothing to tune"
+        numbers = (
+            _number(record[key], spec) for key, spec in (("warps", "d"), ("doublings", "d"), ("vs_default", ".2f"))
+        )
+        table.add_row(Text(record["name"]), pattern, *numbers)
+    return table
+
+
+def _table(*titles: str) -> Table:
+    columns = (Column(title, justify="right") for title in titles)
+    return Table(
+        Column("workload", overflow="fold"),
+        *columns,
+        box=box.HORIZONTALS,
+        padding=(0, 1, 0, 0),
+        pad_edge=False,
+        show_edge=False,
+    )
+
+
+def _number(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)

@@ -1,0 +1,170 @@
+"""Workloads: what they are, and reading them from the package, a file or Python."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from tritensor._arrays.dtypes import as_element
+from tritensor._layout import formats
+from tritensor._layout.layout import MAX_RANK
+from tritensor._plan.elements import ELEMENTS, check_cast, promote
+from tritensor.perf.cases import Case, case_of, layout_after
+
+FORMAT_VERSION = 1
+GROUPS = ("basic", "real", "small", "equal")
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def _known_dtype(name: str) -> str:
+    if name not in ELEMENTS:
+        raise ValueError(f"unknown dtype {name!r}; use one of {', '.join(ELEMENTS)}")
+    return name
+
+
+Dtype = Annotated[str, AfterValidator(_known_dtype)]
+
+
+class Workload(BaseModel):
+    """A contiguous array, views applied to it in order, and what is done with the last view."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: str = Field(min_length=1)
+    group: str = "custom"
+    op: Literal["copy", "equal", "unequal"] = "copy"
+    shape: list[Annotated[StrictInt, Field(gt=0)]] = Field(max_length=MAX_RANK)
+    dtype: Dtype
+    views: list[list[Any]] = Field(default=[], validate_default=True)
+    out_dtype: Dtype
+    out_format: str = "contiguous"
+    pattern_from: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_out_dtype(cls, row: Any) -> Any:
+        return {"out_dtype": row["dtype"], **row} if isinstance(row, Mapping) and "dtype" in row else row
+
+    @field_validator("views")
+    @classmethod
+    def _views_apply(cls, views: list[list[Any]], info: ValidationInfo) -> list[list[Any]]:
+        if "shape" in info.data:
+            layout_after(info.data["shape"], views)
+        return views
+
+    @field_validator("out_dtype")
+    @classmethod
+    def _dtypes_meet(cls, name: str, info: ValidationInfo) -> str:
+        if {"dtype", "op"} <= info.data.keys():
+            try:
+                (check_cast if info.data["op"] == "copy" else promote)(ELEMENTS[info.data["dtype"]], ELEMENTS[name])
+            except TypeError as error:
+                raise ValueError(str(error)) from None
+        return name
+
+    @field_validator("out_format")
+    @classmethod
+    def _format_fits(cls, name: str, info: ValidationInfo) -> str:
+        if formats.as_format(name) != formats.PRESERVE and {"shape", "views"} <= info.data.keys():
+            formats.check_format(layout_after(info.data["shape"], info.data["views"]).shape, name)
+        return name
+
+    def case(self) -> Case:
+        return case_of(self.op, layout_after(self.shape, self.views), self.dtype, self.out_dtype, self.out_format)
+
+    def with_dtype(self, dtype: Any) -> Self:
+        """The same layout, with both sides of this dtype."""
+        name = as_element(dtype).name
+        return self.model_copy(update={"dtype": name, "out_dtype": name})
+
+
+def select(sources: Source | Iterable[Source] | None = None, *, group: str = "", name: str = "") -> list[Workload]:
+    """Each source is a built-in group or name, a workload file, or a row. None means every built-in workload."""
+    if sources is None:
+        found = _built_in()
+    else:
+        listed = [sources] if isinstance(sources, str | os.PathLike | Mapping) else sources
+        found = [workload for place, source in enumerate(listed, 1) for workload in _from_source(source, place)]
+    pattern = name if set(name) & set("*?[") else f"*{name}*"
+    chosen = [
+        each for each in found if group in ("", each.group) and (each.name == name or fnmatchcase(each.name, pattern))
+    ]
+    if not chosen:
+        groups = ", ".join(dict.fromkeys(each.group for each in found))
+        wanted = " and ".join(filter(None, [group and f"group {group!r}", name and f"name {name!r}"]))
+        raise ValueError(f"no workload has {wanted}; the groups are {groups}" if found else "no workloads were given")
+    return chosen
+
+
+def read_file(path: Path) -> list[Workload]:
+    """A JSON list of rows, or the same under {"version": 1, "workloads": [...]}."""
+    try:
+        content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if isinstance(content, dict) and "workloads" in content:
+        if content.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has version {content['version']!r}, and we read {FORMAT_VERSION}; upgrade tritensor"
+            )
+        content = content["workloads"]
+    if not isinstance(content, list):
+        raise ValueError(f"{path} must hold a list of workloads; put [ and ] round them")
+    return [_parse(row, f"{path}, row {place}") for place, row in enumerate(content, 1)]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise ValueError(f"field {key!r} is given twice in the row named {dict(pairs).get('name')!r}")
+        fields[key] = value
+    return fields
+
+
+def _built_in() -> list[Workload]:
+    return read_file(Path(str(files(__package__) / "workloads.json")))
+
+
+def _from_source(source: Any, place: int) -> list[Workload]:
+    if not isinstance(source, str | os.PathLike):
+        return [_parse(source, f"row {place}")]
+    known = [workload for workload in _built_in() if source in (workload.group, workload.name)]
+    if isinstance(source, str) and not known and not os.path.exists(source):
+        raise ValueError(f"{source!r} is not a file, a built-in workload, or one of the groups {', '.join(GROUPS)}")
+    return known or read_file(Path(source))
+
+
+def _parse(row: Any, where: str) -> Workload:
+    try:
+        return Workload.model_validate(row)
+    except ValidationError as error:
+        # A misspelt field is also a missing one, and the misspelling says more.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        if not first["loc"]:
+            raise ValueError(f"{where}: expected a workload's fields, not {row!r}") from None
+        problem = {
+            "extra_forbidden": f"no such field; use {', '.join(Workload.model_fields)}",
+            "missing": "it is missing",
+            "value_error": first["msg"].removeprefix("Value error, "),
+        }.get(first["type"], f"{first['msg'].lower()}, not {first['input']!r}")
+        named = f" ({row['name']!r})" if "name" in row else ""
+        raise ValueError(f"{where}{named}, field {first['loc'][0]!r}: {problem}") from None

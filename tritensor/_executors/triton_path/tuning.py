@@ -1,0 +1,61 @@
+"""Which setting a plan gets on a card: the stored winner for its pattern, or else the default."""
+
+import os
+import warnings
+from functools import cache
+from pathlib import Path
+
+import triton
+from platformdirs import user_cache_path
+
+from tritensor._optional import require
+from tritensor._plan.planner import Plan
+from tritensor._plan.schedule import DEFAULT_SETTING, Setting
+
+# Card, Triton version, pattern.
+Key = tuple[str, str, str]
+
+
+def tuning_path() -> Path:
+    return Path(os.environ.get("TRITENSOR_TUNING_FILE") or user_cache_path("tritensor") / "tuning.json").expanduser()
+
+
+def pattern_of(plan: Plan) -> str | None:
+    """What plans that should share a setting have in common. Small ones are bound by the host, and have none."""
+    if not plan.problem().large:
+        return None
+    schedule, walk = plan.schedule(), plan.walk
+    items = f"{walk.source.element.size}>{walk.target.element.size}"
+    accesses = ">".join(
+        str(n * side.element.size) for n, side in zip(schedule.vectors, (schedule.source, schedule.target), strict=True)
+    )
+    return f"{'equal' if plan.rule else 'copy'} {schedule.pattern} items={items} aligned={accesses}"
+
+
+def key_of(pattern: str, index: int) -> Key:
+    return require("torch").cuda.get_device_name(index), triton.__version__, pattern
+
+
+def setting_for(plan: Plan, index: int) -> Setting:
+    winners = _winners()
+    pattern = pattern_of(plan) if winners else None
+    return winners.get(key_of(pattern, index), DEFAULT_SETTING) if pattern else DEFAULT_SETTING
+
+
+def forget() -> None:
+    _winners.cache_clear()
+
+
+@cache
+def _winners() -> dict[Key, Setting]:
+    """Read once a process, so a bad file warns once."""
+    path = tuning_path()
+    if not os.path.lexists(path):
+        return {}
+    from tritensor._executors.triton_path import tuning_file
+
+    try:
+        return tuning_file.read(path)
+    except tuning_file.UnusableFile as error:
+        warnings.warn(f"tritensor is using its default settings: {error}", stacklevel=2)
+        return {}
