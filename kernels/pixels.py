@@ -58,8 +58,7 @@ def packed_piece(
 @triton.constexpr_function
 def _channel_at(item: int, config: Any) -> int:
     """The channel of an item of a packed source, counted by address."""
-    channel: int = item % config.channels
-    return config.channels - 1 - channel if config.reverse_channels else channel  # type: ignore[no-any-return]
+    return int((-1 - item if config.reverse_channels else item) % config.channels)
 
 
 @triton.constexpr_function

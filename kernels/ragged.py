@@ -18,11 +18,11 @@ def ragged(
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
 ) -> tl.tuple:
-    """Serves a shared fastest axis, forwards, backwards or broadcast, at any alignment. Both pointers are 16-byte aligned.
+    """Serves a shared fastest axis, forwards, backwards or broadcast, at any alignment.
 
-    Each row is a head, aligned target vectors, and a tail. A block is consecutive vectors, one a
-    lane. The head and tail items are dealt out among the same row's lanes, so no lane idles on
-    them and a sector is finished by the program that began it.
+    Both pointers are rounded down to 16 bytes. Each row is a head, aligned target vectors, and a
+    tail. A block is consecutive vectors, one a lane. The head and tail items are dealt out among
+    the same row's lanes, so no lane idles on them and a short row's sectors stay in one program.
     """
     count, per_row, leftover, skips, outer = geometry
     VECTOR: tl.constexpr = CONFIG.vector

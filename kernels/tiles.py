@@ -37,7 +37,7 @@ def tiles(
     column = tile_column * CONFIG.width + tl.arange(0, CONFIG.width)
     rows_inside = _below(row, height * CONFIG.target_vector, CONFIG.whole)[:, None]
     inside = rows_inside & _below(column, width * CONFIG.source_vector, CONFIG.whole)[None, :]
-    across_source = advance(source, column * source_step if CONFIG.stepped else column, SOURCE)[None, :]
+    across_source = advance(source, column * source_step if CONFIG.source_stepped else column, SOURCE)[None, :]
     loaded = ()
     first_row_start = source_base + locate(row * PACK, row_axes)[0]
     for k in tl.static_range(PACK):
@@ -48,9 +48,13 @@ def tiles(
 
     column = tile_column * (CONFIG.width * PACK) + tl.arange(0, CONFIG.width * PACK)
     inside = rows_inside & _below(column, width * (CONFIG.source_vector * PACK), CONFIG.whole)[None, :]
-    down_target = advance(target, row * target_step if CONFIG.stepped else row, TARGET)[:, None]
+    down_target = advance(target, row * target_step if CONFIG.target_stepped else row, TARGET)[:, None]
     column_start = target_base + locate(column, column_axes)[1]
-    return ((bits, advance(down_target, column_start[None, :], TARGET, CONFIG.target_vector), inside),)
+    pointers = advance(down_target, column_start[None, :], TARGET, CONFIG.target_vector)
+    if CONFIG.target_stepped and SOURCE.size < 16:
+        # Where it sees no contiguity, Triton lays a warp along the last axis.
+        bits, pointers, inside = tl.trans(bits), tl.trans(pointers), tl.trans(inside)
+    return ((bits, pointers, inside),)
 
 
 @triton.jit

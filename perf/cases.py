@@ -9,7 +9,7 @@ import tritensor as tt
 from tritensor._layout import formats, views
 from tritensor._layout.arguments import as_int, as_ints, wrap_dim
 from tritensor._layout.indexing import indexed
-from tritensor._layout.layout import Ints, Layout, check_shape, reach
+from tritensor._layout.layout import Ints, Layout, reach
 from tritensor._plan.elements import ELEMENTS
 
 _VIEW_FORMS = (
@@ -76,7 +76,6 @@ def case_of(op: str, layout: Layout, dtype: str, out_dtype: str, out_format: str
 
 
 def layout_after(shape: Sequence[int], steps: Sequence[Sequence[Any]]) -> Layout:
-    check_shape(tuple(shape))
     layout = Layout(tuple(shape), formats.format_strides(tuple(shape), formats.CONTIGUOUS))
     for place, step in enumerate(steps, 1):
         try:

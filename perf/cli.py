@@ -109,10 +109,10 @@ def bench(
         finally:
             if records:
                 _show(tables.sweep_table(records))
-        if plots:
-            from tritensor.perf.plots import write_plots
+            if plots:
+                from tritensor.perf.plots import write_plots
 
-            write_plots(plots, facts, records)
+                write_plots(plots, facts, records)
     _finish(records, "note")
 
 

@@ -22,7 +22,7 @@ from pydantic import (
 
 from tritensor._arrays.dtypes import as_element
 from tritensor._layout import formats
-from tritensor._layout.layout import MAX_RANK
+from tritensor._layout.layout import check_shape
 from tritensor._plan.elements import ELEMENTS, check_cast, promote
 from tritensor.perf.cases import Case, case_of, layout_after
 
@@ -49,7 +49,7 @@ class Workload(BaseModel):
     name: str = Field(min_length=1)
     group: str = "custom"
     op: Literal["copy", "equal", "unequal"] = "copy"
-    shape: list[Annotated[StrictInt, Field(gt=0)]] = Field(max_length=MAX_RANK)
+    shape: list[Annotated[StrictInt, Field(gt=0)]]
     dtype: Dtype
     views: list[list[Any]] = Field(default=[], validate_default=True)
     out_dtype: Dtype
@@ -60,6 +60,12 @@ class Workload(BaseModel):
     @classmethod
     def _default_out_dtype(cls, row: Any) -> Any:
         return {"out_dtype": row["dtype"], **row} if isinstance(row, Mapping) and "dtype" in row else row
+
+    @field_validator("shape")
+    @classmethod
+    def _shape_fits(cls, shape: list[int]) -> list[int]:
+        check_shape(tuple(shape))
+        return shape
 
     @field_validator("views")
     @classmethod

@@ -6,20 +6,23 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import tritensor as tt
-from tests.helpers import Path
+from tests.helpers import Path, forget_plans
+from tritensor._executors.numpy_path import blocks, copying
 from tritensor._plan import schedule
 
-# Seeded, unless TRITENSOR_FUZZ asks for that many times as many examples from a fresh seed.
-FUZZ = int(os.environ.get("TRITENSOR_FUZZ", "0"))
 settings.register_profile(
     "tritensor",
-    derandomize=not FUZZ,
-    max_examples=150 * (FUZZ or 1),
+    derandomize="TRITENSOR_FRESH_SEED" not in os.environ,
+    max_examples=int(os.environ.get("TRITENSOR_EXAMPLES", "150")),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("tritensor")
+
+
+# A developer's own tuning must not change which kernels are tested.
+os.environ["TRITENSOR_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
 
 
 def pytest_runtest_setup(item):
@@ -29,9 +32,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=["small", "large"])
 def size_class(request, monkeypatch):
-    """Gives small arrays the closer-fitting kernels that large ones get."""
+    """Gives small arrays the closer-fitting kernels and the NumPy tricks that large ones get."""
     if request.param == "large":
         monkeypatch.setattr(schedule, "_LARGE_TRAFFIC", 0)
+        monkeypatch.setattr(copying, "_FEW_ITEMS", 0)
+        monkeypatch.setattr(blocks, "_BLOCK_BYTES", 2048)
+    forget_plans()
+    yield request.param
+    forget_plans()
 
 
 @pytest.fixture(params=["numpy", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

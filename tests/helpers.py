@@ -1,5 +1,6 @@
 """Arrays for tests, and comparisons that do not go through tritensor."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -9,6 +10,10 @@ import torch
 import tritensor as tt
 from tritensor._executors.base import PlanLog
 from tritensor._executors.selection import using
+from tritensor._executors.triton_path.gpu import GpuExecutor
+from tritensor._executors.triton_path.interpreter import InterpreterExecutor
+from tritensor._ops import moves
+from tritensor._plan import planner
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"]
@@ -91,6 +96,18 @@ def plans_of(function, *args, **kwargs):
     with using(log, log):
         function(*args, **kwargs)
     return log.plans
+
+
+def with_setting(path, setting):
+    """Kernels run at one of the tunable settings. The NumPy path has none."""
+    if path.name == "numpy":
+        return nullcontext()
+    return using(InterpreterExecutor(setting=setting), GpuExecutor(setting))
+
+
+def forget_plans():
+    for cached in (moves._recipe, planner.plan_copy, planner.plan_equal):
+        cached.cache_clear()
 
 
 def _bytes(array):

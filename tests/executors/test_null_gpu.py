@@ -1,18 +1,24 @@
 """The code that only a GPU reaches, run end to end against pretend ones."""
 
 import multiprocessing
+import os
 import pickle
 import shutil
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import triton
 
 import tritensor as tt
 from tests.executors.null_gpu import NullGpus
-from tests.helpers import assert_same_bits
+from tests.helpers import assert_same_bits, plans_of
 from tests.kernels.cases import CASES, case
+from tritensor._executors.triton_path import gpu, tuning, tuning_file
+from tritensor._plan.schedule import Setting
 
 gpus = None
 
@@ -93,8 +99,43 @@ def wide_offsets():
     assert x.flip(0).tolist() == [3, 2, 1]
 
 
+def tuned_settings():
+    x = tt.empty((1024, 520), device="cuda")
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TRITENSOR_TUNING_FILE=f"{folder}/tuning.json"):
+        key = tuning.key_of(tuning.pattern_of(plans_of(tt.flip, x, 1)[0]), 0)
+        tuning_file.add(tuning.tuning_path(), {key: Setting(8, 0)})
+        gpu.forget_launches()
+        assert_same_bits(x.flip(1).to("cpu"), x.to("cpu").flipped(1))
+        assert 8 in [kernel.variant.warps for kernel in gpus.loaded]
+        with patch.object(torch.cuda, "is_available", lambda: True):
+            assert tt.explain(tt.flip, x, 1).launches[0].compiled.metadata.num_warps == 8
+    gpu.forget_launches()
+
+
+def profiler_hooks():
+    x, names = tt.wrap(np.arange(64)).to("cuda"), []
+
+    def hook(launch):
+        names.append(launch.get()["name"])
+
+    triton.knobs.runtime.launch_enter_hook.add(hook)
+    result = x.flip(0)
+    triton.knobs.runtime.launch_enter_hook.remove(hook)
+    assert (names, result.tolist()) == (["tritensor_copy_rows"], list(range(63, -1, -1)))
+
+
 @pytest.mark.parametrize(
-    "scenario", [every_pattern, own_device_and_stream, equal_and_its_flag, crossing_devices, growing, wide_offsets]
+    "scenario",
+    [
+        every_pattern,
+        tuned_settings,
+        profiler_hooks,
+        own_device_and_stream,
+        equal_and_its_flag,
+        crossing_devices,
+        growing,
+        wide_offsets,
+    ],
 )
 def test_scenario(in_own_process, scenario):
     in_own_process(scenario)

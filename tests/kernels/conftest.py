@@ -1,7 +1,7 @@
 import pytest
 
-from tritensor._ops import moves
-from tritensor._plan import indices, planner
+from tests.helpers import forget_plans
+from tritensor._plan import indices
 
 
 @pytest.fixture(params=[32, 64])
@@ -12,9 +12,3 @@ def index_bits(request, monkeypatch):
     forget_plans()
     yield request.param
     forget_plans()
-
-
-def forget_plans():
-    moves._recipe.cache_clear()
-    planner.plan_copy.cache_clear()
-    planner.plan_equal.cache_clear()

@@ -9,6 +9,9 @@ import torch
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, np_dtype
 from tests.kernels.cases import CASES, case
+from tritensor._executors.triton_path import report
+from tritensor._plan import schedule
+from tritensor._plan.schedule import SETTINGS
 
 pytestmark = pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 
@@ -30,6 +33,16 @@ def test_patterns(name, target, index_bits):
     pattern = CASES[name][0]
     assert compiled(tt.copy, source, out=expected, target=target).name == f"tritensor_copy_{pattern}"
     assert compiled(tt.equal, source, expected, target=target).name.startswith("tritensor_equal_")
+
+
+@pytest.mark.parametrize("setting", SETTINGS[1:], ids=str)
+def test_tunable_settings(setting, target, monkeypatch):
+    monkeypatch.setattr(report, "DEFAULT_SETTING", setting)
+    monkeypatch.setattr(schedule, "_LARGE_TRAFFIC", 0)
+    for name in {pattern: name for name, (pattern, *_) in reversed(CASES.items())}.values():
+        source, expected = case(name)
+        (launch,) = tt.explain(tt.copy, source, out=expected, target=target).launches
+        assert launch.compiled.metadata.num_warps == setting.warps
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

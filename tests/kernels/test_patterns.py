@@ -45,7 +45,7 @@ def test_each_byte_is_written_once(name, index_bits, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_on_every_path(path, name, index_bits):
+def test_on_every_path(path, name, size_class):
     source, expected = case(name)
     base = source.base if source.base is not None else source
     layout = tt.wrap(source)

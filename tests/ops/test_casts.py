@@ -89,7 +89,7 @@ def targets_of(source):
 
 
 @pytest.mark.parametrize("source", DTYPES)
-def test_every_pair_of_dtypes(path, source):
+def test_every_pair_of_dtypes(path, size_class, source):
     values = samples(source)
     x = path.torch(values)
     for target in targets_of(source):
@@ -103,7 +103,9 @@ def test_every_16_bit_float(path, source, target):
     assert_same_values(tt.copy(path.torch(values), dtype=target), reference(values, target))
 
 
-@pytest.mark.parametrize(("source", "target"), [("float32", "float8_e4m3fn"), ("float8_e4m3fn", "float32")])
+@pytest.mark.parametrize(
+    ("source", "target"), [("float32", "float8_e4m3fn"), ("float8_e4m3fn", "float32"), ("float32", "float8_e5m2")]
+)
 def test_float8_on_a_card_that_lacks_it(source, target):
     values = samples(source)
     with using(InterpreterExecutor("sm_80")):
@@ -120,7 +122,7 @@ def test_complex_to_real_is_refused(path, target):
 
 @pytest.mark.parametrize("dtype", COMPLEX)
 @pytest.mark.parametrize("target", COMPLEX)
-def test_lazy_conj_and_neg_bits(path, dtype, target):
+def test_lazy_conj_and_neg_bits(path, size_class, dtype, target):
     values = (np.arange(120).reshape(10, 12) * (1 + 2j) + 1j).astype(dtype)
     z = path.torch(values)
 

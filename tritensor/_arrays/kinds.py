@@ -47,8 +47,7 @@ def describe(array: Any, *, allow_recorded: bool = False) -> Operand:
     return kind_of(type(array)).describe(array, allow_recorded)
 
 
-@lru_cache(64)
-def kind_of(cls: type) -> Kind:
+def _find_kind(cls: type) -> Kind:
     torch = sys.modules.get("torch")
     if issubclass(cls, Descriptor):
         return Kind(lambda tensor, _: tensor._operand(), _allocate_descriptor)
@@ -64,6 +63,9 @@ def kind_of(cls: type) -> Kind:
         f"expected a torch.Tensor, numpy.ndarray or tritensor.Tensor, not {cls.__name__}; "
         "convert it with np.asarray, or with tt.wrap if it speaks DLPack"
     )
+
+
+kind_of: Callable[[type], Kind] = lru_cache(64)(_find_kind)
 
 
 def _allocate_descriptor(form: Form, like: Descriptor, device: str) -> tuple[Descriptor, Operand]:

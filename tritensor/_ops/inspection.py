@@ -39,7 +39,7 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
 
     torch = sys.modules.get("torch")
     if target is None and torch is not None and torch.cuda.is_available():
-        recorder = report.Recorder(internals.active_driver().get_current_target())
+        recorder = report.Recorder(internals.active_driver().get_current_target(), torch.cuda.current_device())
     else:
         recorder = report.Recorder(targets.named_target(targets.DEFAULT_TARGET if target is None else target))
     with using(recorder, recorder):

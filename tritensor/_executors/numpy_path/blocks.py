@@ -1,31 +1,36 @@
 """Cutting a walk into blocks that stay in the cache, which also bounds every temporary."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import isqrt
 
-from tritensor._plan.walk import Walk
+from tritensor._plan.walk import Axis
 
-BLOCK_BYTES = 256 * 1024
-
-
-def blocks(walk: Walk) -> Iterator[tuple[slice, ...]]:
-    """Slices of arrays whose dims are the walk's axes, slowest first."""
-    extents = _extents(walk, BLOCK_BYTES // max(walk.item_bytes, 4))
-    starts = (range(0, axis.size, extent) for axis, extent in zip(walk.axes[::-1], extents[::-1], strict=True))
-    for corner in product(*starts):
-        yield tuple(slice(start, start + extent) for start, extent in zip(corner, extents[::-1], strict=True))
+_BLOCK_BYTES = 512 * 1024
 
 
-def _extents(walk: Walk, budget: int) -> list[int]:
-    """The source's fastest axes get a square's side of the budget, and the target's get the rest."""
-    axes = walk.axes
-    extents = [1] * len(axes)
+def block_shape(axes: Sequence[Axis], item_bytes: int) -> tuple[int, ...]:
+    """Slowest axis first. The source's fastest axes get a square's side of the budget, and the target's the rest."""
+    # Narrow items pass through temporaries of wider ones.
+    budget = max(_BLOCK_BYTES // max(item_bytes, 4), 1)
+    extents, held = [1] * len(axes), 1
     by_source = sorted((k for k, axis in enumerate(axes) if axis.source), key=lambda k: abs(axes[k].source))
-    held = 1
     for order, limit in ((by_source, isqrt(budget)), (range(len(axes)), budget)):
         for k in order:
             others = held // extents[k]
             extents[k] = min(axes[k].size, max(limit // others, extents[k]))
             held = others * extents[k]
-    return extents
+    return tuple(reversed(extents))
+
+
+def blocks(shape: Sequence[int], extents: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    if not extents:
+        yield ()
+        return
+    # The slowest axis is cut as we go, so that an early exit has paid for little.
+    rest = [
+        [slice(at, at + extent) for at in range(0, size, extent)]
+        for size, extent in zip(shape[1:], extents[1:], strict=True)
+    ]
+    for start in range(0, shape[0], extents[0]):
+        yield from product([slice(start, start + extents[0])], *rest)

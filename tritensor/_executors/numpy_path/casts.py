@@ -33,6 +33,15 @@ def cast(values: NDArray[Any], source: Element, target: Element) -> NDArray[Any]
     return values.astype(dtype)
 
 
+def numpy_casts_alike(source: Element, target: Element) -> bool:
+    """Whether NumPy's own cast gives what `cast` does, and so needs no temporary."""
+    if source.kind == "bool" or target.kind == "bool":
+        return False
+    if target.kind in ("int", "uint"):
+        return source.kind != "float"
+    return target.size >= 4 or (source.name == "float32" and target.name != "float8_e4m3fn")
+
+
 def resolve(values: NDArray[Any], element: Element) -> NDArray[Any]:
     """Applies torch's lazy conj and neg. It is its own inverse, so it serves reads and writes alike."""
     if element.conj:

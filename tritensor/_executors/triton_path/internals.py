@@ -29,6 +29,7 @@ Watcher = Callable[[str, NDArray[np.uint64], int], bool]
 _language_lock = threading.RLock()
 
 _NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+_LARGEST = {"fp8e4nv": 448, "fp8e5": 57344}
 
 
 def compile_variant(variant: Variant, target: GPUTarget) -> Any:
@@ -68,11 +69,11 @@ def launcher_for(
         if current_device() != index:
             with require("torch").cuda.device(index):
                 return launch(source, target, more)
-        stream, arguments = current_stream(index), (source + source_start, target + target_start) + more + fixed
+        stream, arguments = current_stream(index), (source + source_start, target + target_start, *more, *fixed)
         if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
             hooked(*arguments, stream=stream)
         else:
-            run(*(grid + (stream,) + handles + arguments))
+            run(*grid, stream, *handles, *arguments)
 
     return launch
 
@@ -162,7 +163,7 @@ def _convert(handle: Any, dtype: Any, rounding: Any = None) -> Any:
     values, held_as = handle.data, interpreter._get_np_dtype(dtype)
     values = values.view(_NARROW_FLOATS.get(handle.dtype.scalar.name, values.dtype))
     if dtype.scalar.is_fp8():
-        largest = float(ml_dtypes.finfo(_NARROW_FLOATS[dtype.scalar.name]).max)
+        largest = _LARGEST[dtype.scalar.name]
         values = values.clip(-largest, largest)
     converted = values.astype(_NARROW_FLOATS.get(dtype.scalar.name, held_as))
     return interpreter.TensorHandle(converted.view(held_as), dtype.scalar)

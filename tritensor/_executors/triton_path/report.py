@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from tritensor._arrays.operand import Operand
 from tritensor._executors.base import Executor
-from tritensor._executors.triton_path import machine_code
+from tritensor._executors.triton_path import machine_code, tuning
 from tritensor._executors.triton_path.launch import Launch, launch_for
 from tritensor._executors.triton_path.sectors import sector_waste
 from tritensor._executors.triton_path.targets import compiled_for, has_native_float8, target_name
@@ -82,12 +82,14 @@ class Report:
 class Recorder(Executor):
     moves_data = False
 
-    def __init__(self, target: GPUTarget) -> None:
-        self._target = target
+    def __init__(self, target: GPUTarget, gpu: int | None = None) -> None:
+        """Given the index of a GPU, plans get the settings that were tuned for it."""
+        self._target, self._gpu = target, gpu
         self.report = Report(target_name(target), [])
 
     def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
-        launch = launch_for(plan, has_native_float8(self._target), DEFAULT_SETTING)
+        setting = DEFAULT_SETTING if self._gpu is None else tuning.setting_for(plan, self._gpu)
+        launch = launch_for(plan, has_native_float8(self._target), setting)
         compiled = compiled_for(launch.variant, self._target)
         self.report.launches.append(CompiledLaunch(launch.grid, compiled, plan, launch, (source.form, target.form)))
 

@@ -26,7 +26,7 @@ def sector_waste(plan: Plan, launch: Launch, forms: tuple[Form, Form]) -> tuple[
     def note(kind: str, starts: NDArray[np.uint64], size: int) -> bool:
         if plan.rule and (starts == flag.ctypes.data).all():
             return True
-        touched.setdefault(kind, []).append((starts[:, None] + np.arange(size, dtype=np.uint64)).ravel())
+        touched.setdefault(kind, []).append(np.add.outer(starts, np.arange(size, dtype=np.uint64)).ravel())
         return False
 
     blocks = launch.schedule.blocks

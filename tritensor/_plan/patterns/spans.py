@@ -1,8 +1,8 @@
 """The target's fastest axes are short, so the source offsets within a span of it repeat from span to span."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import gcd, prod
+from math import gcd, pow, prod
 from typing import NamedTuple
 
 from tritensor._layout.formats import is_dense
@@ -41,15 +41,16 @@ def propose(problem: Problem) -> Schedule | None:
     rooms, vectors = ((512, 256, 128), {widest, min(widest, 4), 1}) if problem.large else ((512,), {widest, 1})
 
     def merit(cut: _Cut) -> float:
-        # A span that reads short stretches of the source relies on its block's other spans to use the rest of each sector.
-        stretch = _source_run(walk, cut) * (_block_items(walk) // cut.room)
-        return cut.fill * min(stretch / LINE_BYTES, 1) * (1.5 if cut.vector > 1 else 1) * (cut.room * cut.vector) ** 0.1
+        # Where a span reads short stretches, the block's other spans must use the rest of each sector.
+        sectors = min(_source_run(walk, cut) * (_block_items(walk) // cut.room) / LINE_BYTES, 1)
+        # Vector stores count for much. Beyond that, wider ones and a longer span only break ties.
+        return cut.fill * sectors * (1.5 if cut.vector > 1 else 1) * pow(cut.room * cut.vector, 0.1)
 
     best = max(_cuts(walk, rooms, sorted(vectors)), key=merit, default=None)
     return _schedule(problem, best, False) if best and (best.fill > 0.25 or not problem.large) else None
 
 
-def _cuts(walk: Walk, rooms: tuple[int, ...], vectors: "tuple[int, ...] | list[int]") -> Iterator[_Cut]:
+def _cuts(walk: Walk, rooms: tuple[int, ...], vectors: Sequence[int]) -> Iterator[_Cut]:
     unit = 1
     for axes, split in enumerate(walk.axes):
         if split.target != unit:

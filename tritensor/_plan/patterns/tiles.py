@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from tritensor._plan.schedule import LINE_BYTES, Problem, Schedule, ceil_div, power_of_two
+from tritensor._plan.schedule import LINE_BYTES, Problem, Schedule, ceil_div
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
 
 _TILE_BYTES = 16384
@@ -16,7 +16,8 @@ class Tiles:
     source_vector: int
     target_vector: int
     pack: int  # above 1, the items above are 4-byte words of this many smaller ones
-    stepped: bool  # a run has gaps between its items
+    source_stepped: bool  # the run has gaps between its items
+    target_stepped: bool
     whole: bool  # no tile crosses an edge
 
 
@@ -35,17 +36,14 @@ def propose(problem: Problem) -> Schedule | None:
             across[place] = axis.reversed()
 
     rows, columns = prod(axis.size for axis in down), prod(axis.size for axis in across)
-    stepped = (across[0].source, down[0].target) != (1, 1)
-    sides = (
-        (source, [columns, *(axis.source for axis in down + outer)]),
-        (target, [rows, *(axis.target for axis in across + outer)]),
-    )
+    stepped = across[0].source != 1, down[0].target != 1
+    source_lengths = [columns, *(axis.source for axis in down + outer)]
+    target_lengths = [rows, *(axis.target for axis in across + outer)]
     # Every pair of widths is another compilation, so 4 bytes is offered only beside 16.
-    for widths in ((16, 16), (16, 4), (4, 16), (16, 1), (1, 16), (1, 1)):
-        read, written = (
-            1 if stepped else max(width // side.element.size, 1) for width, (side, _) in zip(widths, sides, strict=True)
-        )
-        if source.fits(read, sides[0][1]) and target.fits(written, sides[1][1]):
+    for source_bytes, target_bytes in ((16, 16), (16, 4), (4, 16), (16, 1), (1, 16), (1, 1)):
+        read = 1 if stepped[0] else max(source_bytes // source.element.size, 1)
+        written = 1 if stepped[1] else max(target_bytes // target.element.size, 1)
+        if source.fits(read, source_lengths) and target.fits(written, target_lengths):
             break
 
     # Narrow items would cross shared memory one at a time, so they are transposed as squares of words.
@@ -61,7 +59,7 @@ def propose(problem: Problem) -> Schedule | None:
     return Schedule(
         pattern="tiles",
         reason=f"the source runs along {columns} items and the target along {rows} others",
-        config=Tiles(height // pack, width // pack, read // pack, written // pack, pack, stepped, whole),
+        config=Tiles(height // pack, width // pack, read // pack, written // pack, pack, *stepped, whole),
         geometry=(
             (rows // written, indexer.divisor(row_tiles), locator(down), down[0].target),
             (columns // read, indexer.divisor(column_tiles), locator(across), across[0].source),

@@ -1,0 +1,85 @@
+"""The ceilings that can be held with no GPU. They are counts from the compiler and the interpreter, not timings."""
+
+from functools import cache
+from statistics import median
+
+import pytest
+
+import tritensor as tt
+from tests.helpers import plans_of
+from tritensor._executors.triton_path.launch import launch_for
+from tritensor._plan.schedule import DEFAULT_SETTING, MULTIPROCESSORS
+from tritensor.perf.workloads import select
+
+
+@cache
+def launches(*groups):
+    found = {}
+    for workload in select(groups):
+        function, arguments, options = workload.case().untouched_call()
+        (found[workload.name],) = tt.explain(function, *arguments, target="sm_90", **options).launches
+    return found
+
+
+@pytest.mark.parametrize(("groups", "middle", "worst"), [(("basic", "equal"), 40, 60), (("real",), 48, 120)])
+def test_instruction_cost(groups, middle, worst):
+    costs = {name: launch.instruction_cost for name, launch in launches(*groups).items()}
+    assert median(costs.values()) <= middle, costs
+    assert max(costs.values()) <= worst, costs
+
+
+def test_basic_accesses_are_16_bytes_wide():
+    for name, launch in launches("basic", "equal").items():
+        assert launch.code.load_bytes == (16,), name
+        assert launch.code.store_bytes == ((1,) if launch.plan.rule else (16,)), name
+
+
+@pytest.mark.parametrize("groups", [("basic", "equal"), ("real",), ("small",)])
+def test_sector_waste_and_the_guards(groups):
+    for name, launch in launches(*groups).items():
+        assert max(launch.sector_waste) <= 1.5, name
+        assert not launch.code.spilled, name
+        assert launch.code.registers <= 128, name
+        assert launch.compiled.metadata.num_warps >= 4, name
+        assert launch.grid[0] >= MULTIPROCESSORS or launch.plan.traffic < 2 * 2**20, name
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), (4097, 4099), (4096, 4099)])
+@pytest.mark.parametrize("step", [1, 2])
+def test_tiles_cross_shared_memory(shape, step):
+    """Without it, one side's warps would scatter, which no count of a whole program's sectors shows."""
+    x = tt.empty(shape, dtype="int16")[:, ::step]
+    for source, out in ((x, tt.empty_like(x.mT, memory_format="contiguous").mT), (x.mT.contiguous().mT, x)):
+        (launch,) = tt.explain(tt.copy, source, out=out, target="sm_90").launches
+        assert launch.compiled.metadata.shared >= 1024
+
+
+def test_sector_waste_sees_a_wasteful_read():
+    (launch,) = tt.explain(tt.copy, tt.empty(2**20)[::16], target="sm_90").launches
+    assert launch.sector_waste == (8, 1)
+
+
+def empty(*shape, dtype="bfloat16"):
+    return tt.empty(shape, dtype=dtype)
+
+
+FAMILIES = {
+    "reversed rows": lambda k: empty(8, 64, 17 + k).flipped(2),
+    "reversed bytes": lambda k: empty(32, 3, 100 + k, 200 + 7 * k, dtype="uint8").flipped(3),
+    "reversed floats": lambda k: empty(100 + 13 * k, 64 + 5 * k, dtype="float32").flipped(1),
+    "reversed batch": lambda k: empty(2 + k, 3, 97 + k, 101 + 2 * k).flipped(0),
+    "tokens": lambda k: empty(16, 50 + 3 * k, 768).mT,
+    "transposes": lambda k: empty(33 + k, 47 + 3 * k).mT,
+    "large transposes": lambda k: empty(2000 + k, 3000 + 3 * k).mT,
+    "heads": lambda k: empty(1 + k % 7, 12, 16 + k, 64).permute(0, 2, 1, 3),
+    "images": lambda k: empty(4, 200 + k, 300 + 3 * k, 3, dtype="uint8").permute(0, 3, 1, 2).flipped(1),
+    "channels last": lambda k: empty(8, 64, 20 + k, 31 + k).permute(0, 2, 3, 1),
+    "crops": lambda k: empty(8, 3, 400, 600, dtype="uint8")[..., k : k + 100, k : 224 + 2 * k],
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_200_shapes_of_one_pattern_compile_at_most_8_times(family):
+    plans = [plans_of(tt.copy, FAMILIES[family](k), memory_format="contiguous")[0] for k in range(200)]
+    variants = {launch_for(plan, True, DEFAULT_SETTING).variant for plan in plans}
+    assert len(variants) <= 8, [(variant.constants[1:3], len(str(variant.types))) for variant in variants]

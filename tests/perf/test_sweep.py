@@ -1,0 +1,194 @@
+import csv
+import dataclasses
+import json
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import tritensor as tt
+from tritensor import perf
+from tritensor._executors.numpy_path import executor
+from tritensor.perf import clocks, machines, sweeping
+from tritensor.perf.cli import main
+from tritensor.perf.trials import TorchTrial
+from tritensor.perf.workloads import select
+
+ROW = {"name": "mine", "shape": [64, 48], "dtype": "float32", "views": [["permute", [1, 0]]]}
+sweep = partial(perf.sweep, device="cpu")
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_a_record():
+    (record,) = sweep(ROW)
+    assert (record["name"], record["shape"], record["bytes"], record["error"]) == ("mine", [48, 64], 24576, None)
+    assert record["gb_per_s"] == pytest.approx(24576 / record["seconds"] / 1e9)
+    for peer in ("copy", "numpy", "torch"):
+        assert record[f"vs_{peer}"] == pytest.approx(record[f"{peer}_seconds"] / record["seconds"])
+
+
+def test_sizes_and_dtypes():
+    records = sweep(ROW, sizes=[49152, 196608], dtypes=["uint8", torch.float64], peers=[])
+    assert [(record["dtype"], record["bytes"]) for record in records] == [
+        (dtype, size) for dtype in ("uint8", "float64") for size in (49152, 196608)
+    ]
+
+
+@pytest.mark.parametrize("op", ["copy", "equal"])
+def test_a_wrong_result_is_not_timed(monkeypatch, op):
+    monkeypatch.setattr(executor, "move_for", lambda plan: lambda target, source: None)
+    monkeypatch.setattr(executor, "same", lambda *args: True)
+    (record,) = sweep(ROW | {"op": op})
+    assert (record["seconds"], record["error"]) == (None, "wrong result, so not timed")
+
+
+def test_running_out_of_memory_loses_one_workload():
+    huge, small = sweep(ROW, sizes=[2**60, 4096], peers=["copy"])
+    assert huge["error"].startswith("out of memory")
+    assert small["vs_copy"] > 0
+
+
+def test_a_peer_that_cannot_run_loses_one_ratio():
+    (record,) = sweep(ROW | {"op": "equal", "dtype": "float8_e5m2", "out_dtype": "float32"})
+    assert (record["error"], record["vs_torch"]) == (None, None)
+    assert record["note"].startswith("torch could not run it")
+    assert record["vs_copy"] > 0
+
+
+@pytest.mark.parametrize("workload", select(), ids=lambda workload: workload.name)
+def test_the_gpus_trial_on_each_path(path, workload):
+    trial = TorchTrial(workload.case().resized(2**16), path.device)
+    assert trial.check()
+    theirs = trial.peer("torch")()
+    assert theirs is (workload.op == "equal") if workload.op != "copy" else tt.equal(theirs, trial.expected)
+    assert trial.peer("copy")().numel() == trial.case.traffic // 2
+
+
+def test_the_compiled_peer(monkeypatch):
+    # Dynamo alone, which needs no C++ compiler.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    records = sweep([ROW, ROW | {"op": "equal"}], peers=["compile"])
+    assert [(record["note"], record["vs_compile"] > 0) for record in records] == [(None, True)] * 2
+
+
+def test_the_device_clock_flushes_before_each_timed_call():
+    log = []
+
+    def event(enable_timing):
+        return SimpleNamespace(record=lambda: log.append("event"), elapsed_time=lambda end: 2.0)
+
+    cuda = SimpleNamespace(Event=event, synchronize=lambda: log.append("wait"))
+    flush = SimpleNamespace(zero_=lambda: log.append("flush"))
+    clock = clocks.device_clock(SimpleNamespace(cuda=cuda, uint8=None, empty=lambda *args, **kwargs: flush), "cuda:0")
+    assert clock(lambda: log.append("call"), 2) == [0.002, 0.002]
+    assert log == ["flush", "event", "call", "event"] * 2 + ["wait"]
+
+
+def test_timings_are_a_median_and_its_spread():
+    samples = iter([9.0, 1, 2, 3, 4, 5, 60])
+    (timing,) = clocks.time_calls([None], lambda call, repeats: [next(samples) for _ in range(repeats)])
+    assert timing == (3.5, pytest.approx((18.75 - 1.75) / 3.5))
+
+
+@pytest.mark.gpu
+def test_a_sweep_on_the_gpu():
+    (record,) = perf.sweep("cube_100_dim2", device="cuda")
+    assert (record["error"], record["note"], record["vs_torch"] > 0) == (None, None, True)
+
+
+def test_bench_writes_every_output(tmp_path):
+    names = ["=1+1", r"_[red]$\bad{$"]
+    (tmp_path / "mine.json").write_text(json.dumps([ROW | {"name": name} for name in names]))
+    out = tmp_path / "new"
+    result = command(
+        "bench",
+        tmp_path / "mine.json",
+        "--device=cpu",
+        "--json",
+        out / "r.json",
+        "--csv",
+        out / "r.csv",
+        "--plots",
+        out,
+    )
+
+    assert result.exit_code == 0
+    assert all(text in result.stdout for text in [*names, "CPU", "numpy 2.", "GB/s", "plain copy", "eager torch"])
+    stored = json.loads((out / "r.json").read_text())
+    assert (stored["version"], stored["machine"]["tritensor"]) == (1, tt.__version__)
+    assert [record["name"] for record in stored["records"]] == names
+    rows = list(csv.DictReader((out / "r.csv").read_text().splitlines()))
+    assert [(row["name"], row["shape"], row["device"]) for row in rows] == [
+        ("'=1+1", "48x64", "cpu"),
+        (names[1], "48x64", "cpu"),
+    ]
+    assert sorted(file.name for file in out.iterdir()) == ["bandwidth.png", "copy_share.png", "r.csv", "r.json"]
+
+
+def test_bench_reports_a_failure_and_keeps_the_rest():
+    result = command("bench", "cube_100_dim0", "--device=cpu", "--size=1EiB", "--size=1MB", "--peer=copy")
+    assert result.exit_code == 1
+    assert "cube_100_dim0: out of memory" in result.stderr
+    assert "float32 960.0 kB" in result.stdout
+
+
+def test_an_interrupted_bench_keeps_what_it_has(tmp_path, monkeypatch):
+    def measure(run, machine, peers):
+        if run[0].name.endswith("1"):
+            raise KeyboardInterrupt
+        return sweeping.measure(run, dataclasses.replace(machine, clock=lambda call, count: [1.0] * count), peers)
+
+    monkeypatch.setattr("tritensor.perf.cli.measure", measure)
+    result = command("bench", "-k", "cube", "--device=cpu", "--json", tmp_path / "r.json", "--plots", tmp_path)
+    assert (result.exit_code, len(json.loads((tmp_path / "r.json").read_text())["records"])) == (1, 1)
+    assert (tmp_path / "copy_share.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "nothing.json"], "'nothing.json' is not a file"),
+        (["bench", "--size=big"], "'big' is no size"),
+        (["bench", "--size=0"], "size 0"),
+        (["bench", "--device=cpu", "--peer=cupy"], "no peer 'cupy'"),
+        (["bench", "--device=tpu"], "'tpu'"),
+        (["bench", "mine.json", "--json=mine.json"], "already an input"),
+        (["bench", "--csv=mine.json/r.csv"], "mine.json"),
+        (["explain", "small", "--target=sm_1"], "'sm_1'"),
+        (["tune"], "GPU"),
+    ],
+)
+def test_mistakes_on_the_command_line(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tritensor.perf.tuner.has_gpu", lambda: False)
+    (tmp_path / "mine.json").write_text(json.dumps([ROW]))
+    result = command(*arguments)
+    assert result.exit_code != 0
+    assert message in result.stderr
+    assert json.loads((tmp_path / "mine.json").read_text()) == [ROW]
+
+
+def test_explain():
+    text = command("explain", "vim_reverse_197_tokens", "--target=sm_90").stdout
+    for fact in [
+        "(128, 1536, 197)",
+        "ragged: both sides",
+        "grid",
+        "stores 16",
+        "registers",
+        "instruction cost",
+        "sector waste",
+    ]:
+        assert fact in text
+
+
+def test_large_workloads_shrink_on_a_cpu_and_small_ones_stay():
+    (_, large), (_, small) = sweeping.runs_of(
+        select(["transpose_float32", "cube_100_dim0"]), machines.machine_for("cpu")
+    )
+    assert (large.traffic, small.shape) == (machines.HOST_TRAFFIC, (100, 100, 100))

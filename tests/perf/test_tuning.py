@@ -1,0 +1,157 @@
+"""The tuner and its file. The interpreter stands in for the GPU, and a scripted clock for its timings."""
+
+import contextlib
+import json
+import multiprocessing
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+import triton
+
+import tritensor as tt
+from tests.helpers import forget_plans, plans_of
+from tritensor import perf
+from tritensor._executors.triton_path import gpu, tuning, tuning_file
+from tritensor._executors.triton_path.interpreter import InterpreterExecutor
+from tritensor._plan import schedule
+from tritensor._plan.schedule import DEFAULT_SETTING, Setting
+from tritensor.perf import machines, tables, tuner
+from tritensor.perf.trials import HostTrial
+from tritensor.perf.workloads import select
+
+ROW = {"name": "mine", "shape": [64, 256], "dtype": "float32", "views": [["flip", [1]]]}
+PATTERN = "copy rows items=4>4 aligned=16>16"
+FORMAT_1 = """{"version": 1, "entries": [
+ {"card": "Card", "triton": "%s", "pattern": "copy rows items=4>4 aligned=16>16", "warps": 8, "doublings": -1}]}"""
+
+
+@pytest.fixture(autouse=True)
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITENSOR_TUNING_FILE", str(tmp_path / "cache" / "tuning.json"))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: ["Card", "Other"][index])
+    monkeypatch.setattr(schedule, "_LARGE_TRAFFIC", 4096)
+    gpu.forget_launches()
+    yield tuning.tuning_path()
+    gpu.forget_launches()
+    forget_plans()
+
+
+def stored(file, text):
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(text)
+
+
+def setting_now(shape=(64, 256), index=0):
+    return tuning.setting_for(plans_of(tt.flip, tt.empty(shape), 1)[0], index)
+
+
+def rehearse(monkeypatch, seconds, rows=(ROW,), broken=None):
+    class Gpu(InterpreterExecutor):
+        def __init__(self, setting):
+            super().__init__(setting=setting)
+
+        def run(self, *args):
+            if self._setting != broken:
+                super().run(*args)
+
+    monkeypatch.setattr(gpu, "GpuExecutor", Gpu)
+    monkeypatch.setattr(machines.Machine, "current", lambda self: contextlib.nullcontext())
+    machine = machines.Machine(
+        "cuda:0", "Card", HostTrial, lambda call, count: [seconds.get(call.args[0]._setting, 1.0)] * count, ()
+    )
+    return tuner.tune_on(machine, select(rows))
+
+
+def test_the_winner_serves_its_card_and_pattern(monkeypatch):
+    small = ROW | {"name": "small", "shape": [4, 4]}
+    records = rehearse(monkeypatch, {Setting(8, 0): 0.5}, [ROW, small])
+    assert [(each["pattern"], each["warps"], each["vs_default"]) for each in records] == [
+        (PATTERN, 8, 2),
+        (None, None, None),
+    ]
+    assert tables.tuning_table(records).row_count == 2
+    assert setting_now() == setting_now((100, 512)) == Setting(8, 0)
+    assert setting_now(index=1) == setting_now((64, 257)) == setting_now((4, 4)) == DEFAULT_SETTING
+
+
+def test_a_fast_but_wrong_setting_is_rejected(monkeypatch):
+    (record,) = rehearse(monkeypatch, {Setting(8, 0): 0.1, Setting(4, 1): 0.9}, broken=Setting(8, 0))
+    assert record["rejected"] == ["Setting(warps=8, doublings=0): wrong result"]
+    assert setting_now() == Setting(4, 1)
+
+
+def test_noise_does_not_replace_the_default(monkeypatch):
+    rehearse(monkeypatch, {Setting(8, 0): 0.995})
+    assert setting_now() == DEFAULT_SETTING
+
+
+def test_a_wrong_default_is_a_failure(monkeypatch, file):
+    (record,) = rehearse(monkeypatch, {}, broken=DEFAULT_SETTING)
+    assert "default setting failed" in record["error"]
+    assert tuning_file.read(file) == {}
+
+
+def test_with_no_gpu(monkeypatch, file):
+    monkeypatch.setattr(tuner, "has_gpu", lambda: False)
+    with pytest.raises(RuntimeError, match="GPU"):
+        perf.tune("basic")
+    assert not file.exists()
+
+
+def test_a_file_of_format_1_still_opens(file):
+    stored(file, FORMAT_1 % triton.__version__)
+    assert setting_now() == Setting(8, -1)
+
+
+def test_another_tritons_entries_are_kept_but_not_used(monkeypatch, file):
+    stored(file, FORMAT_1 % "0.1")
+    assert setting_now() == DEFAULT_SETTING
+    rehearse(monkeypatch, {})
+    assert [entry["triton"] for entry in json.loads(file.read_text())["entries"]] == ["0.1", triton.__version__]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "damaged"),
+        (FORMAT_1[:60], "damaged"),
+        ("[]", "damaged"),
+        (FORMAT_1.replace('"warps": 8', '"warps": 3'), "entries.0.warps"),
+        ('{"version": 2, "settings": {}}', "version 2"),
+    ],
+)
+def test_an_unusable_file_warns_once_and_is_left_alone(monkeypatch, file, text, message):
+    stored(file, text)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert setting_now() == setting_now((100, 512)) == DEFAULT_SETTING
+    assert [message in str(warning.message) for warning in caught] == [True]
+    with pytest.raises(ValueError, match=message):
+        rehearse(monkeypatch, {})
+    assert file.read_text() == text
+
+
+def write_as_rank(file, rank):
+    for step in range(15):
+        tuning_file.add(file, {(f"card {rank}", "3.6.0", f"pattern {step}"): Setting(8, 0)})
+
+
+def test_ranks_writing_at_once_lose_nothing(file):
+    with ProcessPoolExecutor(4, multiprocessing.get_context("fork")) as pool:
+        writers = [pool.submit(write_as_rank, file, rank) for rank in range(4)]
+        while not all(writer.done() for writer in writers):
+            tuning_file.read(file)
+    assert [writer.result() for writer in writers] == [None] * 4
+    assert len(tuning_file.read(file)) == 60
+
+
+@pytest.mark.gpu
+def test_tuning_on_the_gpu(file):
+    (record,) = perf.tune("square_1000_both")
+    assert (record["error"], record["rejected"], list(tuning_file.read(file).values())) == (
+        None,
+        [],
+        [(record["warps"], record["doublings"])],
+    )

@@ -1,0 +1,110 @@
+import json
+
+import numpy as np
+import pytest
+
+from tritensor.perf.trials import HostTrial
+from tritensor.perf.workloads import GROUPS, select
+
+ROW = {"name": "mine", "shape": [4, 6], "dtype": "float32", "views": [["flip", [1]]]}
+
+
+def test_the_built_in_workloads():
+    workloads = select()
+    assert len({workload.name for workload in workloads}) == len(workloads) == 42
+    assert tuple(dict.fromkeys(workload.group for workload in workloads)) == GROUPS
+
+
+def test_choosing():
+    assert [each.name for each in select(name="cube")] == [f"cube_100_dim{dim}" for dim in range(3)]
+    assert [each.name for each in select(group="basic", name="*_uint8")] == ["reverse_last_uint8"]
+    assert [each.name for each in select(["pixel_shuffle_x2", ROW])] == ["pixel_shuffle_x2", "mine"]
+    for choice, message in [
+        ({"group": "reel"}, "'reel'.*basic, real"),
+        ({"name": "xyz"}, "'xyz'"),
+        ({"sources": "reel"}, "'reel'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            select(**choice)
+
+
+def test_views_apply_in_order():
+    views = [
+        ["reshape", [2, -1, 6]],
+        ["slice", -1, 4, None, -2],
+        ["permute", [2, 0, 1]],
+        ["flip", [1]],
+        ["expand", [2, 3, 2, 2]],
+    ]
+    case = select({**ROW, "views": views})[0].case()
+    strided = np.lib.stride_tricks.as_strided(np.arange(24)[case.offset :], case.shape, np.multiply(case.strides, 8))
+    expected = np.arange(24).reshape(2, 2, 6)[..., 4::-2].transpose(2, 0, 1)[:, ::-1]
+    assert np.flip(strided, case.flips).tolist() == [expected.tolist()] * 2
+    assert case.traffic == 4 * (12 + 24)
+
+
+@pytest.mark.parametrize("workload", select(), ids=lambda workload: workload.name)
+def test_each_built_in_workload_is_right_at_a_small_size(workload):
+    case = workload.case().resized(2**18)
+    assert 2**17 <= case.traffic <= 2**19
+    assert HostTrial(case).check()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: {"version": 1, "workloads": rows}])
+def test_files_as_editors_save_them(tmp_path, encoding, wrap):
+    file = tmp_path / "mine.json"
+    file.write_text(
+        json.dumps(wrap([{**ROW, "name": "größe"}]), indent=2, ensure_ascii=False), encoding, newline="\r\n"
+    )
+    (workload,) = select(str(file))
+    assert (workload.name, workload.group, workload.out_dtype, workload.case().flips) == (
+        "größe",
+        "custom",
+        "float32",
+        (1,),
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "field", "message"),
+    [
+        ({"dtype": "float33"}, "dtype", "float33"),
+        ({"dtype": ...}, "dtype", "missing"),
+        ({"shape": [4, -6]}, "shape", "-6"),
+        ({"shape": [4, "6"]}, "shape", "'6'"),
+        ({"shape": [2**40, 2**40], "views": []}, "shape", "elements"),
+        ({"views": [["flip", [2]]]}, "views", "view 1.*dim 2"),
+        ({"views": [["flip", [0]], ["rotate", 1]]}, "views", "view 2.*rotate"),
+        ({"views": [["permute", [1, 0]], ["reshape", [24]]]}, "views", "would be a copy"),
+        ({"views": [["slice", 0, 9, 12, 1]]}, "views", "no elements"),
+        ({"views": ["flip", [1]]}, "views", "'flip'"),
+        ({"dtype": "complex64", "out_dtype": "int8"}, "out_dtype", "imaginary"),
+        ({"out_format": "channels_last"}, "out_format", "rank 4"),
+        ({"veiws": []}, "veiws", "no such field"),
+        ({"op": "add"}, "op", "'add'"),
+    ],
+)
+def test_a_mistake_names_the_row_and_the_field(tmp_path, change, field, message):
+    file = tmp_path / "mine.json"
+    file.write_text(json.dumps([ROW, {key: value for key, value in (ROW | change).items() if value is not ...}]))
+    with pytest.raises(ValueError, match=rf"mine.json, row 2 \('mine'\), field '{field}': .*{message}"):
+        select(file)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "not valid JSON"),
+        ('[{"name": "a"},]', "line 1"),
+        ('[{"name": "a", "shape": [1], "shape": [2]}]', "'shape' is given twice"),
+        ("[]", "no workloads"),
+        ("[3]", "row 1"),
+        (json.dumps(ROW), "list"),
+        ('{"version": 2, "workloads": []}', "version 2"),
+    ],
+)
+def test_a_file_that_is_no_list_of_workloads(tmp_path, text, message):
+    (tmp_path / "mine.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        select(tmp_path / "mine.json")
