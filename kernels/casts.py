@@ -21,14 +21,17 @@ def value_type(item: Any) -> tl.dtype:
 @triton.jit
 def cast(bits: tl.tensor, FROM: tl.constexpr, TO: tl.constexpr, NATIVE_FLOAT8: tl.constexpr) -> tl.tensor:
     """The bits of each item as another dtype. Lazy conj and neg bits are the caller's to resolve."""
+    # Triton 3.6 cannot pass an attribute of a constant straight to a function.
+    FROM_PART: tl.constexpr = FROM.part
+    TO_PART: tl.constexpr = TO.part
     if FROM.name == TO.name:
         result = bits
     elif FROM.kind == "complex":
         real, imaginary = split_complex(bits, FROM)
-        real, imaginary = cast(real, FROM.part, TO.part, False), cast(imaginary, FROM.part, TO.part, False)
+        real, imaginary = cast(real, FROM_PART, TO_PART, False), cast(imaginary, FROM_PART, TO_PART, False)
         result = real | imaginary if TO.kind == "bool" else join_complex(real, imaginary, TO)
     elif TO.kind == "complex":
-        real = cast(bits, FROM, TO.part, NATIVE_FLOAT8)
+        real = cast(bits, FROM, TO_PART, NATIVE_FLOAT8)
         result = join_complex(real, tl.zeros_like(real), TO)
     else:
         result = encode(decode(bits, FROM, NATIVE_FLOAT8), TO, NATIVE_FLOAT8)

@@ -23,8 +23,9 @@ def differences(
         # A pattern may have joined its items into wider words.
         found = _in_words(first, second, max(SECOND.size, second.dtype.primitive_bitwidth // 8), RULE)
     else:
-        first, second = cast(first, FIRST, RULE.common, NATIVE_FLOAT8), cast(second, SECOND, RULE.common, NATIVE_FLOAT8)
-        found = _in_words(first, second, RULE.common.size, RULE)
+        COMMON: tl.constexpr = RULE.common
+        first, second = cast(first, FIRST, COMMON, NATIVE_FLOAT8), cast(second, SECOND, COMMON, NATIVE_FLOAT8)
+        found = _in_words(first, second, COMMON.size, RULE)
     return found
 
 
@@ -51,9 +52,10 @@ def _in_words(first: tl.tensor, second: tl.tensor, SIZE: tl.constexpr, RULE: tl.
 def _in_wide_floats(first: tl.tensor, second: tl.tensor, ITEM: tl.constexpr) -> tl.tuple:
     """Where the two are unequal, and where each is NaN. A complex number is NaN if either part is."""
     if ITEM.kind == "complex":
+        PART: tl.constexpr = ITEM.part
         lefts, rights = split_complex(first, ITEM), split_complex(second, ITEM)
-        real = _in_wide_floats(lefts[0], rights[0], ITEM.part)
-        imaginary = _in_wide_floats(lefts[1], rights[1], ITEM.part)
+        real = _in_wide_floats(lefts[0], rights[0], PART)
+        imaginary = _in_wide_floats(lefts[1], rights[1], PART)
         result = real[0] | imaginary[0], real[1] | imaginary[1], real[2] | imaginary[2]
     else:
         left, right = first.to(value_type(ITEM), bitcast=True), second.to(value_type(ITEM), bitcast=True)
@@ -72,7 +74,9 @@ def _in_narrow_floats(first: tl.tensor, second: tl.tensor, RULE: tl.constexpr) -
     changed = (first ^ second) & ((magnitude + MAGNITUDES) | MAGNITUDES)
     nan = (magnitude + PAST_NUMBERS) & (MAGNITUDES + ONES)
     if RULE.equal_nan:
-        found = _nonzero_lanes(changed, MAGNITUDES) & ~(nan & ((second & MAGNITUDES) + PAST_NUMBERS))
+        both_nan = nan & ((second & MAGNITUDES) + PAST_NUMBERS)
+        # Triton 3.6's interpreter has no ~ for unsigned types.
+        found = _nonzero_lanes(changed, MAGNITUDES) & (both_nan ^ 0xFFFFFFFF)
     else:
         found = changed | nan
     return found

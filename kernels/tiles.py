@@ -43,7 +43,11 @@ def tiles(
     for k in tl.static_range(PACK):
         row_start = first_row_start + k * row_axes[0][0]
         pointers = advance(across_source, row_start[:, None], SOURCE, CONFIG.source_vector)
-        loaded += (load_items(pointers, inside, SOURCE),)
+        if CONFIG.source_stepped and SOURCE.size < 16:
+            # With no contiguity to go by, Triton might lay a warp along either axis. Flat, it has no choice.
+            loaded += (tl.reshape(load_items(tl.ravel(pointers), tl.ravel(inside), SOURCE), pointers.shape),)
+        else:
+            loaded += (load_items(pointers, inside, SOURCE),)
     bits = loaded[0] if PACK == 1 else interleave(transpose_words(loaded))
 
     column = tile_column * (CONFIG.width * PACK) + tl.arange(0, CONFIG.width * PACK)
@@ -52,8 +56,7 @@ def tiles(
     column_start = target_base + locate(column, column_axes)[1]
     pointers = advance(down_target, column_start[None, :], TARGET, CONFIG.target_vector)
     if CONFIG.target_stepped and SOURCE.size < 16:
-        # Where it sees no contiguity, Triton lays a warp along the last axis.
-        bits, pointers, inside = tl.trans(bits), tl.trans(pointers), tl.trans(inside)
+        bits, pointers, inside = tl.ravel(tl.trans(bits)), tl.ravel(tl.trans(pointers)), tl.ravel(tl.trans(inside))
     return ((bits, pointers, inside),)
 
 

@@ -6,12 +6,15 @@ from math import prod
 from typing import Any
 
 import tritensor as tt
+from tritensor._arrays.devices import CPU
+from tritensor._arrays.storage import FixedStorage
 from tritensor._layout import formats, views
 from tritensor._layout.arguments import as_int, as_ints, wrap_dim
 from tritensor._layout.indexing import indexed
-from tritensor._layout.layout import Ints, Layout, reach
+from tritensor._layout.layout import Ints, Layout, pack, reach
 from tritensor._plan.elements import ELEMENTS
 
+_SHORT_DIM = 16
 _VIEW_FORMS = (
     '["permute", dims], ["flip", dims], ["reshape", shape], ["expand", shape] or ["slice", dim, start, stop, step]'
 )
@@ -46,27 +49,43 @@ class Case:
         return distinct * ELEMENTS[self.dtype].size + prod(self.shape) * ELEMENTS[self.out_dtype].size
 
     def resized(self, traffic: int) -> "Case":
-        """Only the source's slowest dims change, so the access pattern stays. Long ones keep to multiples of 16."""
-        case = self
-        for dim in sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim]):
-            if self.shape[dim] == 1:
+        """The source's slowest dims change. A short one that is fast on either side shapes the pattern, and stays."""
+        case, dims = self, [dim for dim in range(len(self.shape)) if self.shape[dim] > 1]
+        for dim in sorted(dims, key=lambda dim: -self.strides[dim]):
+            slow = all(
+                strides[dim] >= min(1024, max(strides[k] for k in dims)) for strides in (self.strides, self.out_strides)
+            )
+            if self.shape[dim] <= _SHORT_DIM and not slow:
                 continue
-            size = max(round(case.shape[dim] * traffic / case.traffic), 1)
+            size = max(round(case.shape[dim] * traffic / case.traffic), 1 if slow else _SHORT_DIM)
             if self.shape[dim] % 16 == 0 and size > 16:
                 size = round(size / 16) * 16
-            case = replace(case, shape=(*case.shape[:dim], size, *case.shape[dim + 1 :]))
+            case = case._with_size(dim, size)
             if case.traffic < 2 * traffic:
                 break
         # A slice of the slowest dim would leave a long unused stretch in front. Its alignment is what matters.
         return replace(case, offset=self.offset % 256)
 
-    def untouched_call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-        """The function and its arguments, over host memory that is never touched and so costs nothing."""
-        source = tt.empty(self.span, dtype=self.dtype).as_strided(self.shape, self.strides, self.offset)
+    def _with_size(self, dim: int, size: int) -> "Case":
+        """Slower dims close up, or make room."""
+        own, old = self.strides[dim], self.shape[dim]
+        strides = tuple(stride * size // old if stride > own > 0 else stride for stride in self.strides)
+        return replace(self, shape=(*self.shape[:dim], size, *self.shape[dim + 1 :]), strides=strides)
+
+    def dry_call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        """The function and its arguments, over made-up addresses: only for executors that move no data."""
+        source = _unbacked(2**60, self.dtype, Layout(self.shape, self.strides, self.offset))
         if self.op == "copy":
             return tt.flip, (source, self.flips), {"dtype": self.out_dtype, "memory_format": self.out_format}
-        other = tt.empty_like(source, dtype=self.out_dtype, memory_format=self.out_format)
-        return tt.equal, (source.flipped(self.flips), other), {}
+        return (
+            tt.equal,
+            (source.flipped(self.flips), _unbacked(2**62, self.out_dtype, Layout(self.shape, self.out_strides))),
+            {},
+        )
+
+
+def _unbacked(address: int, dtype: str, layout: Layout) -> tt.Tensor:
+    return tt.Tensor._over(FixedStorage(None, CPU, False, address, 2**60), ELEMENTS[dtype], pack(*layout))
 
 
 def case_of(op: str, layout: Layout, dtype: str, out_dtype: str, out_format: str) -> Case:

@@ -1,6 +1,7 @@
 """The `tritensor` command."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,6 +47,8 @@ def main() -> None:
     Each command takes WORKLOADS: built-in groups (basic, real, small, equal), built-in names, or JSON
     files of your own. With none, it takes every built-in workload.
     """
+    # Names are the user's, and a terminal that cannot show one should not lose the table.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
 
 
 @main.command()
@@ -123,7 +126,7 @@ def explain(workloads: tuple[str, ...], group: str, name: str, target: str | Non
     """Show the kernel that each of WORKLOADS gets, and why. Needs no GPU."""
     with _plain_errors():
         for workload in select(workloads or None, group=group, name=name):
-            function, arguments, options = workload.case().untouched_call()
+            function, arguments, options = workload.case().dry_call()
             click.echo(f"{workload.name}: {tt.explain(function, *arguments, target=target, **options)}\n")
 
 

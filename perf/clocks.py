@@ -39,13 +39,18 @@ def wall_clock(call: Call, repeats: int) -> list[float]:
 
 
 def device_clock(torch: Any, device: str) -> Clock:
-    """Device events round each call, after a write that empties the L2 cache and lets the host run ahead."""
+    """Device events round each call, after a write that empties the L2 cache.
+
+    The host prepares the call during that write, unless `with_host` makes it wait.
+    """
     flush = torch.empty(256 * 2**20, dtype=torch.uint8, device=device)
 
-    def clock(call: Call, repeats: int) -> list[float]:
+    def clock(call: Call, repeats: int, with_host: bool = False) -> list[float]:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
         for start, end in events:
             flush.zero_()
+            if with_host:
+                torch.cuda.synchronize()
             start.record()
             call()
             end.record()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from cpuinfo import get_cpu_info
 
@@ -19,6 +20,7 @@ from tritensor.perf.trials import HostTrial, TorchTrial, Trial
 
 # Past most caches, and small enough for a sweep of a minute or so.
 HOST_TRAFFIC = 32 * 2**20
+_HOST_BOUND_TRAFFIC = 8 * 2**20
 
 _LIBRARIES = {"copy": "numpy", "numpy": "numpy", "torch": "torch", "compile": "torch", "cupy": "cupy"}
 
@@ -40,6 +42,11 @@ class Machine:
             else require("torch").cuda.device(devices.gpu_index(self.device))
         )
 
+    def clock_for(self, case: Case) -> clocks.Clock:
+        """A small call on a GPU is bound by the host, so that time must count."""
+        hidden = self.device != devices.CPU and case.traffic <= _HOST_BOUND_TRAFFIC
+        return partial(self.clock, with_host=True) if hidden else self.clock  # type: ignore[call-arg]
+
     def facts(self) -> dict[str, str]:
         libraries = ["tritensor", "numpy", "torch", "triton", *(["cupy"] if "cupy" in self.peers else [])]
         versions = {name: str(import_module(name).__version__) for name in libraries if find_spec(name)}
@@ -60,9 +67,11 @@ def has_gpu() -> bool:
     return bool(find_spec("torch") and require("torch").cuda.is_available())
 
 
-def machine_for(device: str | None) -> Machine:
+def machine_for(device: Any) -> Machine:
     """With no device: the current GPU if there is one, else the CPU."""
-    name = devices.as_device(device or ("cuda" if has_gpu() else devices.CPU))
+    if device is None:
+        device = "cuda" if has_gpu() else devices.CPU
+    name = devices.as_device(device)
     if name == devices.CPU:
         return Machine(
             name, _cpu_name(), HostTrial, clocks.wall_clock, ("copy", "numpy", "torch", "compile"), HOST_TRAFFIC

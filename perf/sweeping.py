@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tritensor._layout.arguments import as_int
+from tritensor._layout.arguments import as_ints
 from tritensor.perf.cases import Case
 from tritensor.perf.clocks import time_calls
 from tritensor.perf.machines import Machine, machine_for
@@ -18,10 +18,10 @@ def sweep(
     *,
     group: str = "",
     name: str = "",
-    sizes: Sequence[int] = (),
-    dtypes: Sequence[Any] = (),
-    peers: Sequence[str] | None = None,
-    device: str | None = None,
+    sizes: int | Iterable[int] = (),
+    dtypes: Any = (),
+    peers: Iterable[str] | None = None,
+    device: Any = None,
 ) -> list[Record]:
     """Checks and times workloads, and gives one record (a flat dict) for each workload, size and dtype.
 
@@ -30,15 +30,19 @@ def sweep(
     """
     chosen = select(workloads, group=group, name=name)
     machine = machine_for(device)
-    names = machine.choose_peers(None if peers is None else tuple(peers))
-    return [measure(run, machine, names) for run in runs_of(chosen, machine, sizes, dtypes)]
+    names = machine.choose_peers(None if peers is None else _listed(peers))
+    return [measure(run, machine, names) for run in runs_of(chosen, machine, as_ints(sizes, "sizes"), _listed(dtypes))]
+
+
+def _listed(values: Any) -> tuple[Any, ...]:
+    return tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else (values,)
 
 
 def runs_of(
     workloads: list[Workload], machine: Machine, sizes: Sequence[int] = (), dtypes: Sequence[Any] = ()
 ) -> list[Run]:
     for size in sizes:
-        if as_int(size, "each of sizes") < 1:
+        if size < 1:
             raise ValueError(f"size {size} is not a positive number of bytes")
     runs = []
     for workload in workloads:
@@ -92,7 +96,7 @@ def _figures(case: Case, machine: Machine, peers: tuple[str, ...]) -> Record:
         except Exception as error:
             notes.append(f"{peer} could not run it ({describe_failure(error)})")
 
-    timing, *others = time_calls([trial.ours(), *calls.values()], machine.clock)
+    timing, *others = time_calls([trial.ours(), *calls.values()], machine.clock_for(case))
     figures: Record = {"seconds": timing.seconds, "spread": timing.spread, "note": "; ".join(notes) or None}
     for peer, other in zip(calls, others, strict=True):
         figures |= {

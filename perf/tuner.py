@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import geometric_mean
+from typing import Any
 
 from tritensor._arrays.devices import gpu_index
 from tritensor._executors.base import Executor, PlanLog
@@ -23,7 +24,7 @@ class NoGpu(RuntimeError):
 
 
 def tune(
-    workloads: Source | Iterable[Source] | None = None, *, group: str = "", name: str = "", device: str | None = None
+    workloads: Source | Iterable[Source] | None = None, *, group: str = "", name: str = "", device: Any = None
 ) -> list[Record]:
     """Tunes the kernels that these workloads use, for this process and later ones. Takes what `sweep` takes.
 
@@ -33,8 +34,8 @@ def tune(
     return tune_on(gpu_machine(device), chosen)
 
 
-def gpu_machine(device: str | None) -> Machine:
-    if not has_gpu() or device == "cpu":
+def gpu_machine(device: Any) -> Machine:
+    if not has_gpu() or str(device) == "cpu":
         raise NoGpu("tuning times kernels on a GPU, and there is none; without one, `tritensor explain` shows them")
     return machine_for(device)
 
@@ -79,10 +80,10 @@ def _pattern_of(workload: Workload) -> str | None:
     if workload.op == "unequal":
         return None
     log = PlanLog()
-    function, arguments, options = workload.case().untouched_call()
+    function, arguments, options = workload.case().dry_call()
     with using(log, log):
         function(*arguments, **options)
-    return pattern_of(log.plans[0])
+    return pattern_of(log.plans[0].parts[0])
 
 
 def _speeds(workload: Workload, machine: Machine, rejected: list[str]) -> dict[Setting, float]:

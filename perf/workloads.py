@@ -8,9 +8,10 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import (
-    AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     StrictInt,
@@ -32,13 +33,18 @@ GROUPS = ("basic", "real", "small", "equal")
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def _known_dtype(name: str) -> str:
-    if name not in ELEMENTS:
-        raise ValueError(f"unknown dtype {name!r}; use one of {', '.join(ELEMENTS)}")
-    return name
+def _dtype_name(dtype: Any) -> str:
+    try:
+        return as_element(dtype).name
+    except TypeError as error:
+        raise ValueError(str(error)) from None
 
 
-Dtype = Annotated[str, AfterValidator(_known_dtype)]
+def _plain_int(size: Any) -> Any:
+    return int(size) if isinstance(size, np.integer) else size
+
+
+Dtype = Annotated[str, BeforeValidator(_dtype_name)]
 
 
 class Workload(BaseModel):
@@ -49,11 +55,11 @@ class Workload(BaseModel):
     name: str = Field(min_length=1)
     group: str = "custom"
     op: Literal["copy", "equal", "unequal"] = "copy"
-    shape: list[Annotated[StrictInt, Field(gt=0)]]
+    shape: list[Annotated[StrictInt, Field(gt=0), BeforeValidator(_plain_int)]]
     dtype: Dtype
     views: list[list[Any]] = Field(default=[], validate_default=True)
     out_dtype: Dtype
-    out_format: str = "contiguous"
+    out_format: Annotated[str, BeforeValidator(formats.as_format)] = "contiguous"
     pattern_from: str = ""
 
     @model_validator(mode="before")
@@ -87,7 +93,7 @@ class Workload(BaseModel):
     @field_validator("out_format")
     @classmethod
     def _format_fits(cls, name: str, info: ValidationInfo) -> str:
-        if formats.as_format(name) != formats.PRESERVE and {"shape", "views"} <= info.data.keys():
+        if name != formats.PRESERVE and {"shape", "views"} <= info.data.keys():
             formats.check_format(layout_after(info.data["shape"], info.data["views"]).shape, name)
         return name
 

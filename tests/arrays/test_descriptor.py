@@ -123,7 +123,10 @@ def test_methods_take_torchs_spellings(path):
     assert x.flip(0).stride() == (2, 1)
     assert x.mT.reshape(4).tolist() == [1, 3, 2, 4]
     assert x.reshape(-1).data_ptr() == x.data_ptr()
-    assert x.contiguous() is x
+    assert x.contiguous() is x.to(path.device, non_blocking=True) is x
+    assert x.flipped(dims=0).permute(dims=(1, 0)).flip(dims=[0]).reshape(shape=[4]).tolist() == [4, 2, 3, 1]
+    assert x.view(size=(4,)).expand(size=(2, 4)).stride() == (0, 1)
+    assert x.to("float32").copy_(2**70).tolist() == [[2.0**70] * 2] * 2
     assert x.equal(x.mT.contiguous().mT)
 
 

@@ -94,6 +94,15 @@ def growing():
     assert len(gpus.launches) == 1
 
 
+def resized_through_a_torch_view():
+    x = tt.wrap(np.arange(4)).to("cuda")
+    view = x.torch().resize_(10**6)
+    assert (x.data_ptr(), x.flip(0).tolist()) == (view.data_ptr(), [3, 2, 1, 0])
+    view.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="now holds 0"):
+        x.copy_(1)
+
+
 def wide_offsets():
     x = tt.empty(2**31 + 1, dtype="uint8", device="cuda")[:: 2**30].copy_(np.array([1, 2, 3]))
     assert x.flip(0).tolist() == [3, 2, 1]
@@ -134,6 +143,7 @@ def profiler_hooks():
         equal_and_its_flag,
         crossing_devices,
         growing,
+        resized_through_a_torch_view,
         wide_offsets,
     ],
 )

@@ -16,7 +16,7 @@ from tritensor.perf.workloads import select
 def launches(*groups):
     found = {}
     for workload in select(groups):
-        function, arguments, options = workload.case().untouched_call()
+        function, arguments, options = workload.case().dry_call()
         (found[workload.name],) = tt.explain(function, *arguments, target="sm_90", **options).launches
     return found
 
@@ -57,6 +57,13 @@ def test_tiles_cross_shared_memory(shape, step):
 def test_sector_waste_sees_a_wasteful_read():
     (launch,) = tt.explain(tt.copy, tt.empty(2**20)[::16], target="sm_90").launches
     assert launch.sector_waste == (8, 1)
+
+
+@pytest.mark.parametrize("batch", [10**4, 10**6])
+@pytest.mark.parametrize("block", [(3, 5), (7, 8), (2, 19), (20, 21)])
+def test_short_runs_do_not_leave_blocks_empty(batch, block):
+    (plan,) = plans_of(tt.contiguous, empty(batch + 1, block[0], block[1] + 1)[::-1, :, 1:].mT)
+    assert plan.walk.items / plan.schedule().blocks >= 400
 
 
 def empty(*shape, dtype="bfloat16"):

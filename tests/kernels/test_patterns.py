@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tritensor as tt
-from tests.helpers import assert_same_bits, plans_of
+from tests.helpers import assert_same_bits, plans_of, random_numbers
 from tests.kernels.cases import CASES, case
 from tritensor import kernels
 from tritensor._executors.triton_path import interpreter
@@ -59,3 +59,16 @@ def test_on_every_path(path, name, size_class):
         changed = twin.copy()
         changed.flat[place] = 0 if twin.flat[place] else 1
         assert not tt.equal(x, path.torch(changed))
+
+
+@pytest.mark.parametrize("count", [97, 111])
+def test_an_odd_count_of_small_blocks_keeps_its_vectors(path, size_class, count):
+    values = random_numbers((count, 5, 5), "uint8")
+    x = path.torch(values).mT
+    parts = plans_of(tt.contiguous, x)[0].parts
+    assert [part.walk.items // 25 for part in parts] == ([96, count - 96] if size_class == "large" else [count])
+    result = tt.contiguous(x)
+    assert_same_bits(result, values.mT)
+    assert tt.equal(x, result)
+    result[-1, -1, 0] = 101
+    assert not tt.equal(x, result)

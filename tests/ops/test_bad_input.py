@@ -119,6 +119,8 @@ MISTAKES = [
     (lambda x: x.item(), ValueError, "6"),
     (lambda x: len(x[0, 0]), TypeError, "0-d"),
     (lambda x: x == x, TypeError, "tt.equal"),
+    (lambda x: np.ones(3) == x, TypeError, "tt.equal"),
+    (lambda x: x.flip(0, dims=1), TypeError, "twice"),
     (lambda x: x != x, TypeError, "tt.equal"),
     (lambda x: bool(x), TypeError, "item"),
     (lambda x: tt.explain(np.flip, x), TypeError, "tt.flip"),

@@ -95,6 +95,11 @@ def test_an_out_whose_dims_interleave_without_touching(path):
     assert buffer.tolist() == [1, 0, 3, 2, 5, 4, 0, 6]
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_input_from_broadcast_arrays():
+    assert tt.flip(np.broadcast_arrays(np.arange(2), np.ones((2, 1)))[0], 1).tolist() == [[1, 0], [1, 0]]
+
+
 def test_rank_64(path):
     shape = (2, *[1] * 61, 3, 2)
     values = np.arange(12).reshape(shape)

@@ -39,6 +39,12 @@ def test_sizes_and_dtypes():
     ]
 
 
+def test_options_may_be_single_values_or_iterators():
+    records = sweep([ROW, ROW], sizes=iter([49152]), dtypes=iter(["int8"]), peers="copy")
+    assert [(each["bytes"], each["dtype"], "vs_torch" in each) for each in records] == [(49152, "int8", False)] * 2
+    assert sweep(ROW, sizes=49152, dtypes=torch.half, peers=())[0]["dtype"] == "float16"
+
+
 @pytest.mark.parametrize("op", ["copy", "equal"])
 def test_a_wrong_result_is_not_timed(monkeypatch, op):
     monkeypatch.setattr(executor, "move_for", lambda plan: lambda target, source: None)
@@ -87,6 +93,11 @@ def test_the_device_clock_flushes_before_each_timed_call():
     clock = clocks.device_clock(SimpleNamespace(cuda=cuda, uint8=None, empty=lambda *args, **kwargs: flush), "cuda:0")
     assert clock(lambda: log.append("call"), 2) == [0.002, 0.002]
     assert log == ["flush", "event", "call", "event"] * 2 + ["wait"]
+
+    log.clear()
+    small = select("cube_100_dim0")[0].case()
+    machines.Machine("cuda:0", "Card", None, clock, ()).clock_for(small)(lambda: log.append("call"), 1)
+    assert log == ["flush", "wait", "event", "call", "event", "wait"]
 
 
 def test_timings_are_a_median_and_its_spread():
@@ -185,6 +196,11 @@ def test_explain():
         "sector waste",
     ]:
         assert fact in text
+
+
+def test_explain_needs_no_memory(tmp_path):
+    (tmp_path / "huge.json").write_text(json.dumps([ROW | {"shape": [2**21, 2**20], "op": "equal"}]))
+    assert "tritensor_equal_tiles" in command("explain", tmp_path / "huge.json").stdout
 
 
 def test_large_workloads_shrink_on_a_cpu_and_small_ones_stay():

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from tritensor.perf.trials import HostTrial
 from tritensor.perf.workloads import GROUPS, select
@@ -48,6 +49,25 @@ def test_each_built_in_workload_is_right_at_a_small_size(workload):
     case = workload.case().resized(2**18)
     assert 2**17 <= case.traffic <= 2**19
     assert HostTrial(case).check()
+
+
+@pytest.mark.parametrize("traffic", [2**20, 2**25, 2**28])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"shape": [3, 1080, 1920], "views": [["permute", [1, 2, 0]]]},
+        {"shape": [2, 3, 2160, 3840], "views": [], "out_format": "channels_last"},
+    ],
+)
+def test_resizing_keeps_the_channels(row, traffic):
+    case = select(ROW | row)[0].case().resized(traffic)
+    assert case.shape[case.out_strides.index(1)] == 3
+    assert traffic / 2 <= case.traffic == 8 * case.span <= 2 * traffic
+
+
+def test_rows_from_python_take_what_the_ops_take():
+    (workload,) = select(ROW | {"shape": [np.int64(4), 6], "dtype": torch.half, "out_format": torch.contiguous_format})
+    assert (workload.shape, workload.out_dtype, workload.out_format) == ([4, 6], "float16", "contiguous")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -121,6 +121,8 @@ class Descriptor:
         raise TypeError("== and != do not compare Tensors; use tt.equal(a, b), or `is` for identity")
 
     __hash__ = object.__hash__
+    # Makes `ndarray == tensor` ask us, and so raise too.
+    __array_priority__ = 1000
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a Tensor has no truth value; use item() for its one element, or tt.equal(a, b)")
@@ -153,15 +155,15 @@ class Descriptor:
         self._packed = self.as_strided(size, stride, storage_offset)._packed
         return self
 
-    def flipped(self, *dims: IntsLike) -> Self:
+    def flipped(self, *args: IntsLike, dims: IntsLike | None = None) -> Self:
         """A view with `dims` reversed. `flip` makes a copy."""
-        return self._viewed(views.flipped(self._layout, from_varargs(dims, "dims")))
+        return self._viewed(views.flipped(self._layout, from_varargs(args, "dims", dims)))
 
     def __getitem__(self, key: Any) -> Self:
         return self._viewed(indexed(self._layout, key))
 
-    def permute(self, *dims: IntsLike) -> Self:
-        return self._viewed(views.permute(self._layout, from_varargs(dims, "dims")))
+    def permute(self, *args: IntsLike, dims: IntsLike | None = None) -> Self:
+        return self._viewed(views.permute(self._layout, from_varargs(args, "dims", dims)))
 
     def transpose(self, dim0: SupportsIndex, dim1: SupportsIndex) -> Self:
         return self._viewed(views.transpose(self._layout, as_int(dim0, "dim0"), as_int(dim1, "dim1")))
@@ -176,21 +178,21 @@ class Descriptor:
         numbers = as_int(dim, "dim"), as_int(start, "start"), as_int(length, "length")
         return self._viewed(views.narrow(self._layout, *numbers))
 
-    def expand(self, *sizes: IntsLike) -> Self:
-        return self._viewed(views.expand(self._layout, from_varargs(sizes, "sizes")))
+    def expand(self, *args: IntsLike, size: IntsLike | None = None) -> Self:
+        return self._viewed(views.expand(self._layout, from_varargs(args, "size", size)))
 
-    def view(self, *shape: Any, dtype: Any = None) -> Self:
+    def view(self, *shape: Any, size: IntsLike | None = None, dtype: Any = None) -> Self:
         """`view(*shape)` gives the same elements another shape; `view(dtype)` gives the same bytes another dtype."""
         layout = self._layout
         if dtype is None and len(shape) == 1 and _names_a_dtype(shape[0]):
             dtype, shape = shape[0], ()
         if dtype is not None:
-            if shape:
-                raise TypeError(f"view takes a shape or a dtype, not both {shape} and {dtype!r}")
+            if shape or size is not None:
+                raise TypeError(f"view takes a shape or a dtype, not both {shape or size} and {dtype!r}")
             element = as_element(dtype)
             layout = views.reinterpreted(layout, self._element.size, element.size)
             return self._over(self._storage, element, pack(*layout))
-        sizes = views.infer_shape(from_varargs(shape, "shape"), prod(layout.shape))
+        sizes = views.infer_shape(from_varargs(shape, "size", size), prod(layout.shape))
         reshaped = views.reshaped(layout, sizes)
         if reshaped is None:
             raise ValueError(

@@ -16,7 +16,9 @@ from tritensor._plan.forms import CACHE_SIZE, Form, form_of
 
 def describe(array: NDArray[Any], allow_recorded: bool) -> Operand:
     form = _form(array.shape, array.strides, as_element(array.dtype))
-    return Operand(form, array.ctypes.data, CPU, array, array.flags.writeable)
+    # `flags.writeable` would warn about the results of `broadcast_arrays`, even as inputs.
+    address, read_only = array.__array_interface__["data"]
+    return Operand(form, address, CPU, array, not read_only)
 
 
 def allocate(form: Form, like: NDArray[Any], device: str) -> tuple[NDArray[Any], Operand]:

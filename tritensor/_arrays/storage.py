@@ -42,24 +42,6 @@ class FixedStorage(Storage):
         return self._nbytes
 
 
-class OwnedStorage(FixedStorage):
-    """Memory that tritensor allocated, and so may replace with more."""
-
-    __slots__ = ()
-
-    def __init__(self, nbytes: int, device: str) -> None:
-        if device == devices.CPU:
-            array = np.empty(nbytes, np.uint8)
-            super().__init__(array, device, True, array.ctypes.data, nbytes)
-        else:
-            buffer = devices.gpu_bytes(nbytes, device)
-            super().__init__(buffer, device, True, buffer.data_ptr(), nbytes)
-
-    def take_over(self, other: "OwnedStorage") -> None:
-        """Exported arrays hold the old owner, so they keep the old memory."""
-        self.owner, self._address, self._nbytes = other.owner, other._address, other._nbytes
-
-
 class TorchStorage(Storage):
     """A torch tensor's whole storage, which FSDP may free and allocate again at any time."""
 
@@ -75,3 +57,29 @@ class TorchStorage(Storage):
 
     def nbytes(self) -> int:
         return self._storage.nbytes()
+
+
+class OwnedStorage(Storage):
+    """Memory that tritensor allocated, and so may replace with more."""
+
+    __slots__ = ("_block",)
+
+    def __init__(self, nbytes: int, device: str) -> None:
+        self._block: Storage
+        if device == devices.CPU:
+            array = np.empty(nbytes, np.uint8)
+            self._block = FixedStorage(array, device, True, array.ctypes.data, nbytes)
+        else:
+            # A view from `torch()` shares this storage, and can resize it.
+            self._block = TorchStorage(devices.gpu_bytes(nbytes, device), device)
+        super().__init__(self._block.owner, device)
+
+    def address(self) -> int:
+        return self._block.address()
+
+    def nbytes(self) -> int:
+        return self._block.nbytes()
+
+    def take_over(self, other: "OwnedStorage") -> None:
+        """Exported arrays hold the old owner, so they keep the old memory."""
+        self.owner, self._block = other.owner, other._block

@@ -15,6 +15,17 @@ class Executor(ABC):
         """Copies source to target or, for a plan with a rule, clears the bool at `flag` if they differ."""
 
 
+class KernelExecutor(Executor):
+    """Runs a plan as one launch for each of its parts."""
+
+    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
+        for part in plan.parts:
+            self.launch(part, source, target, flag)
+
+    @abstractmethod
+    def launch(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None) -> None: ...
+
+
 class PlanLog(Executor):
     """Lists the plans that calls would run."""
 

@@ -33,8 +33,12 @@ def as_ints(values: Any, name: str) -> Ints:
     return (as_int(values, name),)
 
 
-def from_varargs(arguments: tuple[Any, ...], name: str) -> Ints:
-    """Both of torch's spellings: `f(2, 3)` and `f((2, 3))`."""
+def from_varargs(arguments: tuple[Any, ...], name: str, keyword: Any = None) -> Ints:
+    """torch's three spellings: `f(2, 3)`, `f((2, 3))` and `f(name=(2, 3))`."""
+    if keyword is not None:
+        if arguments:
+            raise TypeError(f"{name} is given twice, as {arguments} and as {keyword!r}; give it once")
+        return as_ints(keyword, name)
     return as_ints(arguments[0] if len(arguments) == 1 else arguments, name)
 
 

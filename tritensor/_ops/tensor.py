@@ -69,9 +69,9 @@ class Tensor(Descriptor):
 
     # Moves
 
-    def flip(self, *dims: IntsLike) -> Self:
+    def flip(self, *args: IntsLike, dims: IntsLike | None = None) -> Self:
         """A reversed copy, as in torch. `flipped` gives a view."""
-        return moves.flip(self, from_varargs(dims, "dims"))
+        return moves.flip(self, from_varargs(args, "dims", dims))
 
     def clone(self, *, memory_format: Any = "preserve") -> Self:
         return moves.copy(self, memory_format=memory_format)
@@ -79,16 +79,25 @@ class Tensor(Descriptor):
     def contiguous(self, memory_format: Any = "contiguous") -> Self:
         return moves.contiguous(self, memory_format)
 
-    def reshape(self, *shape: IntsLike) -> Self:
+    def reshape(self, *args: IntsLike, shape: IntsLike | None = None) -> Self:
         """A view where strides allow one, else a copy."""
-        sizes = views.infer_shape(from_varargs(shape, "shape"), self.numel())
+        sizes = views.infer_shape(from_varargs(args, "shape", shape), self.numel())
         layout = views.reshaped(self._layout, sizes)
         return self.contiguous().view(sizes) if layout is None else self._viewed(layout)
 
     def to(
-        self, *args: Any, dtype: Any = None, device: Any = None, memory_format: Any = "preserve", copy: bool = False
+        self,
+        *args: Any,
+        dtype: Any = None,
+        device: Any = None,
+        memory_format: Any = "preserve",
+        copy: bool = False,
+        non_blocking: bool = False,
     ) -> Self:
-        """Takes a dtype, a device, both, or an array to match. Gives `self` if nothing would change."""
+        """Takes a dtype, a device, both, or an array to match. Gives `self` if nothing would change.
+
+        A transfer between devices always blocks.
+        """
         element, device = _destination(args, dtype, device)
         element, device, name = element or self._element, device or self.device, formats.as_format(memory_format)
         source = self._operand()
@@ -101,7 +110,7 @@ class Tensor(Descriptor):
         assign(source, result._operand())
         return result
 
-    def copy_(self, src: Any) -> Self:
+    def copy_(self, src: Any, non_blocking: bool = False) -> Self:
         """Writes an array from any device, or a number, broadcast and cast, as if it were read first."""
         assign(_source(src, self._element), self._operand())
         return self
@@ -214,4 +223,6 @@ def _source(value: Any, element: Element) -> Operand:
         # torch lets a negative number wrap into an unsigned dtype.
         if not (limits.min or -limits.max) <= value <= limits.max:
             raise ValueError(f"{value} does not fit {element.name}; use {limits.min} to {limits.max}")
+    elif type(value) is int and abs(value) >> 63:
+        value = float(value)
     return kinds.describe(np.asarray(value))

@@ -1,7 +1,7 @@
 """The planner's entry points, one for each kind of op."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 
 from tritensor._plan.elements import BITS, Element, check_cast, promote
@@ -9,7 +9,7 @@ from tritensor._plan.forms import CACHE_SIZE, Form
 from tritensor._plan.indices import indexer_for
 from tritensor._plan.patterns import general, interleaved, ragged, rows, spans, tiles
 from tritensor._plan.schedule import DEFAULT_SETTING, Problem, Schedule, Setting
-from tritensor._plan.walk import Walk, folded, walk_over
+from tritensor._plan.walk import VECTOR_BYTES, Walk, folded, merged, walk_over
 
 # In order of preference. The general pattern takes what is left.
 _PROPOSERS = (
@@ -18,8 +18,10 @@ _PROPOSERS = (
     ragged.propose,
     spans.propose_dense,
     interleaved.propose_by_pixel,
+    ragged.propose_short,
     tiles.propose,
     spans.propose,
+    tiles.propose_sparse,
 )
 
 
@@ -52,6 +54,20 @@ class Plan:
         source = prod(axis.size for axis in walk.axes if axis.source) * walk.source.element.size
         target = prod(axis.size for axis in walk.axes if axis.target) * walk.target.element.size
         return source if self.rule and self.rule.alias else source + target
+
+    @cached_property
+    def parts(self) -> tuple["Plan", ...]:
+        """What a GPU launches. Where an odd count would cost every block its vectors, the last few go alone."""
+        walk = self.walk
+        *inner, last = walk.axes
+        bulk_size = last.size - last.size % VECTOR_BYTES
+        if not (inner and 0 < bulk_size < last.size and self.problem().large and self.schedule().vectors[0] == 1):
+            return (self,)
+        bulk = Plan(walk._replace(axes=(*inner, last._replace(size=bulk_size))), self.rule)
+        if bulk.schedule().vectors[0] == 1:
+            return (self,)
+        starts = walk.source.moved(bulk_size * last.source), walk.target.moved(bulk_size * last.target)
+        return bulk, Plan(Walk(merged([*inner, last._replace(size=last.size - bulk_size)]), *starts), self.rule)
 
     def problem(self, setting: Setting = DEFAULT_SETTING) -> Problem:
         return Problem(self.walk, indexer_for(self.walk), self.moves_words, setting)

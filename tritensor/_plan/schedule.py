@@ -54,6 +54,11 @@ class Problem(NamedTuple):
         return max(4 // self.walk.item_bytes, 1) if self.words else 1
 
     @property
+    def most_single_items(self) -> int:
+        """In a block whose items are loaded one by one: each takes registers for its value and its offset."""
+        return 4096 * 32 // self.indexer.bits
+
+    @property
     def vector(self) -> int:
         """Sized by the wider side, so that adjacent lanes touch adjacent addresses on both."""
         return VECTOR_BYTES // self.walk.item_bytes

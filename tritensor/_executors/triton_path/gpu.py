@@ -21,7 +21,10 @@ class GpuExecutor(Executor):
         self._setting = setting
 
     def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
-        _prepared(plan, target.device, self._setting)(source.address, target.address, (flag.address,) if flag else ())
+        for part in plan.parts:
+            _prepared(part, target.device, self._setting)(
+                source.address, target.address, (flag.address,) if flag else ()
+            )
 
 
 def forget_launches() -> None:

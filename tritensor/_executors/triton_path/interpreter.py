@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays.operand import Operand
-from tritensor._executors.base import Executor
+from tritensor._executors.base import KernelExecutor
 from tritensor._executors.triton_path.internals import interpret_programs
 from tritensor._executors.triton_path.launch import launch_for
 from tritensor._executors.triton_path.targets import DEFAULT_TARGET, has_native_float8, named_target
@@ -12,12 +12,12 @@ from tritensor._plan.planner import Plan
 from tritensor._plan.schedule import DEFAULT_SETTING, Setting
 
 
-class InterpreterExecutor(Executor):
+class InterpreterExecutor(KernelExecutor):
     def __init__(self, target: str = DEFAULT_TARGET, setting: Setting = DEFAULT_SETTING) -> None:
         self._native_float8 = has_native_float8(named_target(target))
         self._setting = setting
 
-    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
+    def launch(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None) -> None:
         launch = launch_for(plan, self._native_float8, self._setting)
         arguments = launch.arguments(source.address, target.address, flag.address if flag else None)
         for pointer, alignment in zip(arguments, launch.variant.alignments, strict=False):

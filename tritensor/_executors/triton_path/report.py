@@ -1,14 +1,16 @@
 """What `explain` gathers and returns."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
+from subprocess import CalledProcessError
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
 
 from tritensor._arrays.operand import Operand
-from tritensor._executors.base import Executor
+from tritensor._executors.base import KernelExecutor
 from tritensor._executors.triton_path import machine_code, tuning
 from tritensor._executors.triton_path.launch import Launch, launch_for
 from tritensor._executors.triton_path.sectors import sector_waste
@@ -57,7 +59,8 @@ class CompiledLaunch:
         lines["sector waste"] = " and ".join(
             f"{waste:.2f} {way}" for waste, way in zip(self.sector_waste, ("reading", "writing"), strict=False)
         )
-        if "cubin" in self.compiled.asm:
+        # Triton ships no disassembler for AMD, and an older Triton's does not know the newest cards.
+        with suppress(KeyError, CalledProcessError):
             code = self.code
             stores = "only the flag" if self.plan.rule else f"{_either(code.store_bytes)} bytes"
             lines["accesses"] = f"loads {_either(code.load_bytes)} bytes, stores {stores}"
@@ -79,7 +82,7 @@ class Report:
         return "\n".join([f"Compiled for {self.target}, not run:", *map(str, self.launches)])
 
 
-class Recorder(Executor):
+class Recorder(KernelExecutor):
     moves_data = False
 
     def __init__(self, target: GPUTarget, gpu: int | None = None) -> None:
@@ -87,7 +90,7 @@ class Recorder(Executor):
         self._target, self._gpu = target, gpu
         self.report = Report(target_name(target), [])
 
-    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
+    def launch(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None) -> None:
         setting = DEFAULT_SETTING if self._gpu is None else tuning.setting_for(plan, self._gpu)
         launch = launch_for(plan, has_native_float8(self._target), setting)
         compiled = compiled_for(launch.variant, self._target)

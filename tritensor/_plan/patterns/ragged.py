@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from tritensor._plan.schedule import Problem, Schedule, ceil_div
 
-_MOST_EDGES = 3
-
 
 @dataclass(frozen=True)
 class Ragged:
@@ -18,6 +16,15 @@ class Ragged:
 
 
 def propose(problem: Problem) -> Schedule | None:
+    return _propose(problem, edges=1) or _propose(problem, edges=3)
+
+
+def propose_short(problem: Problem) -> Schedule | None:
+    """For bytes, even rows that are mostly ends cost less than a load for every item."""
+    return _propose(problem, edges=7) if problem.large and problem.walk.item_bytes == 1 else None
+
+
+def _propose(problem: Problem, edges: int) -> Schedule | None:
     walk, vector = problem.walk, problem.vector
     row, *outer = walk.axes
     if row.target != 1 or abs(row.source) > 1 or vector < 4:
@@ -27,15 +34,18 @@ def propose(problem: Problem) -> Schedule | None:
     # As many as fit wherever the row starts, so that every row has the same number.
     vectors = (row.size - (vector - 1) - 2 * margin) // vector
     leftover = row.size - vectors * vector
-    if leftover > _MOST_EDGES * vectors:
+    if leftover > edges * vectors:
         return None
 
-    count, lanes = vectors * (walk.items // row.size), problem.lanes(vector, halved=not problem.short_rows)
+    count, lanes = (
+        vectors * (walk.items // row.size),
+        problem.lanes(vector, halved=not (problem.short_rows and problem.words)),
+    )
     source_skip, target_skip = (side.phase // side.element.size for side in (walk.source, walk.target))
     return Schedule(
         pattern="ragged",
         reason=f"both sides run along rows of {row.size} items that do not keep to 16-byte boundaries",
-        config=Ragged(lanes, vector, row.source, margin, 1 if leftover <= vectors else _MOST_EDGES, problem.words),
+        config=Ragged(lanes, vector, row.source, margin, edges, problem.words),
         geometry=(
             count,
             problem.indexer.divisor(vectors),

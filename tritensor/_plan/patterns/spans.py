@@ -31,7 +31,7 @@ class _Cut(NamedTuple):
 
 def propose_dense(problem: Problem) -> Schedule | None:
     """Only where each span is an aligned stretch of the source as well."""
-    cuts = _cuts(problem.walk, (1024, 2048) if problem.large else (1024,), (problem.vector,))
+    cuts = _cuts(problem.walk, (1024, 2048, 4096) if problem.large else (1024,), (problem.vector,))
     dense = [cut for cut in cuts if cut.vector > 1 and cut.fill > 0.5 and _is_stretch(problem.walk, cut)]
     return _schedule(problem, max(dense, key=lambda cut: (round(cut.fill * 4), -cut.room)), True) if dense else None
 
@@ -75,7 +75,12 @@ def _schedule(problem: Problem, cut: _Cut, stretch: bool) -> Schedule:
     order = sorted([across, *outer], key=lambda axis: abs(axis.source))
     faster = prod(axis.size for axis in order[: order.index(across)])
     count = prod(axis.size for axis in order)
-    spans = problem.setting.scale(_block_items(walk) * (2 if stretch and problem.large else 1) // cut.room)
+    if stretch:
+        items = _block_items(walk) * (2 if problem.large else 1)
+    else:
+        # A thread holds the addresses of every span that it works on, and more than 16 would spill.
+        items = min(_block_items(walk), problem.most_single_items, 16 * cut.vector * cut.room * 32 // indexer.bits)
+    spans = problem.setting.scale(items // cut.room)
     return Schedule(
         pattern="spans",
         reason=f"the target repeats one arrangement every {cut.unit} items" + (", within its source" * stretch),

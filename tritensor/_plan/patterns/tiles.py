@@ -22,6 +22,16 @@ class Tiles:
 
 
 def propose(problem: Problem) -> Schedule | None:
+    """Declines where most of each tile would be empty, as when both runs are short."""
+    return _propose(problem, least_fill=0.35 if problem.large else 0.1)
+
+
+def propose_sparse(problem: Problem) -> Schedule | None:
+    """For when the alternative is the general pattern."""
+    return _propose(problem, least_fill=0.1)
+
+
+def _propose(problem: Problem, least_fill: float) -> Schedule | None:
     walk, indexer = problem.walk, problem.indexer
     fastest = min((axis for axis in walk.axes if axis.source), key=lambda axis: abs(axis.source), default=None)
     if fastest is None or abs(walk.axes[0].source) <= abs(fastest.source) or not fastest.target:
@@ -51,6 +61,8 @@ def propose(problem: Problem) -> Schedule | None:
     aligned = read * source.element.size == VECTOR_BYTES == written * target.element.size
     height, width = _tile_shape(problem, rows, columns, aligned)
     row_tiles, column_tiles = ceil_div(rows, height), ceil_div(columns, width)
+    if rows * columns < least_fill * row_tiles * height * column_tiles * width:
+        return None
     whole = aligned and problem.large and rows % height == 0 == columns % width
 
     def locator(axes: list[Axis]) -> tuple[tuple[int, ...], ...]:
@@ -96,7 +108,7 @@ def _tile_shape(problem: Problem, rows: int, columns: int, aligned: bool) -> tup
     """A line each way, brought to the tile's area along whichever side wastes fewer lanes at the edges."""
     walk = problem.walk
     area = _TILE_BYTES // walk.item_bytes // (1 if problem.large and aligned else 2)
-    area = problem.setting.scale(area if aligned else min(area, 4096))
+    area = problem.setting.scale(area if aligned else min(area, problem.most_single_items))
     line_down, line_across = LINE_BYTES // walk.target.element.size, LINE_BYTES // walk.source.element.size
     if not problem.large:
         rows = columns = area
@@ -108,5 +120,5 @@ def _tile_shape(problem: Problem, rows: int, columns: int, aligned: bool) -> tup
         return shortfall, int(padding * 2), -height * width, padding > 1, height + width, width
 
     areas = (area, area // 2) if problem.large and aligned else (area,)
-    shapes = [(2**power, size >> power) for size in areas for power in range(4, size.bit_length() - 4)]
+    shapes = [(2**power, size >> power) for size in areas for power in range(2, size.bit_length() - 2)]
     return min(shapes, key=badness)
