@@ -99,7 +99,7 @@ def main(out: Path, rehearse: bool) -> None:
     missing = [name for name in NEEDED.split() if not find_spec(name)]
     if missing:
         raise click.ClickException(f"cannot import {', '.join(missing)}; first: pip install -e '.[gpu,plot,test]'")
-    from tritensor.perf.machines import has_gpu
+    from tritensor._arrays.devices import has_gpu
 
     if not (rehearse or has_gpu()):
         raise click.ClickException("torch sees no GPU; `make rehearse-gpu` tries the steps without one")

@@ -52,20 +52,25 @@ def descriptor_rows() -> list[tuple[str, float, float]]:
     return rows
 
 
+def calls() -> dict[str, Callable[[], object]]:
+    found: dict[str, Callable[[], object]] = {}
+    for workload in select("small"):
+        case = workload.case()
+        x = torch.empty(case.span, dtype=getattr(torch, case.dtype)).as_strided(case.shape, case.strides)
+        dtype = getattr(torch, case.out_dtype)
+        found[workload.name] = partial(tt.flip, x, list(case.flips), dtype=dtype, memory_format=case.out_format)
+    x = torch.empty(100, 100)
+    return found | {"contiguous": partial(tt.contiguous, x.T), "flip with out=": partial(tt.flip, x, 1, out=x.clone())}
+
+
 def call_rows() -> list[tuple[str, float, float]]:
-    rows = []
+    source, target = torch.empty(4096), torch.empty(4096)
     with tempfile.TemporaryDirectory() as folder, NullGpus(folder, execute=False).host_as_gpu():
-        source, target = torch.empty(4096), torch.empty(4096)
-        for workload in select("small"):
-            case = workload.case()
-            x = tt.empty(case.span, dtype=workload.dtype).torch().as_strided(case.shape, case.strides)
-            options = {"dtype": getattr(torch, workload.out_dtype), "memory_format": workload.out_format}
-            ours, bare = microseconds(
-                partial(tt.flip, x, list(case.flips), **options),
-                lambda: plain_copy[(4,)](source, target, 4096, BLOCK=1024),
-            )
-            rows.append((f"{workload.name}, µs", ours, bare))
-    return rows
+        times = {
+            name: microseconds(call, lambda: plain_copy[(4,)](source, target, 4096, BLOCK=1024))
+            for name, call in calls().items()
+        }
+    return [(f"{name}, µs", ours, bare) for name, (ours, bare) in times.items()]
 
 
 if __name__ == "__main__":

@@ -7,13 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from cpuinfo import get_cpu_info
 
 from tritensor._arrays import devices
-from tritensor._optional import require
+from tritensor._optional import installed, require
 from tritensor.perf import clocks
 from tritensor.perf.cases import Case
 from tritensor.perf.trials import HostTrial, TorchTrial, Trial
@@ -49,13 +48,13 @@ class Machine:
 
     def facts(self) -> dict[str, str]:
         libraries = ["tritensor", "numpy", "torch", "triton", *(["cupy"] if "cupy" in self.peers else [])]
-        versions = {name: str(import_module(name).__version__) for name in libraries if find_spec(name)}
+        versions = {name: str(import_module(name).__version__) for name in libraries if installed(name)}
         return {"device": self.device, "machine": self.name, "python": platform.python_version(), **versions}
 
     def choose_peers(self, wanted: tuple[str, ...] | None) -> tuple[str, ...]:
         if wanted is None:
             # torch.compile takes seconds a workload, so it runs only when asked for.
-            return tuple(peer for peer in self.peers if peer != "compile" and find_spec(_LIBRARIES[peer]))
+            return tuple(peer for peer in self.peers if peer != "compile" and installed(_LIBRARIES[peer]))
         for peer in wanted:
             if peer not in self.peers:
                 raise ValueError(f"no peer {peer!r} on {self.device!r}; use {', '.join(self.peers)}")
@@ -63,14 +62,10 @@ class Machine:
         return tuple(dict.fromkeys(wanted))
 
 
-def has_gpu() -> bool:
-    return bool(find_spec("torch") and require("torch").cuda.is_available())
-
-
 def machine_for(device: Any) -> Machine:
     """With no device: the current GPU if there is one, else the CPU."""
     if device is None:
-        device = "cuda" if has_gpu() else devices.CPU
+        device = "cuda" if devices.has_gpu() else devices.CPU
     name = devices.as_device(device)
     if name == devices.CPU:
         return Machine(

@@ -6,12 +6,12 @@ from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
-from tritensor._arrays.devices import gpu_index
+from tritensor._arrays.devices import gpu_index, has_gpu
 from tritensor._executors.base import Executor, PlanLog
 from tritensor._executors.selection import using
 from tritensor._plan.schedule import DEFAULT_SETTING, SETTINGS, Setting
 from tritensor.perf.clocks import Call, time_calls
-from tritensor.perf.machines import Machine, has_gpu, machine_for
+from tritensor.perf.machines import Machine, machine_for
 from tritensor.perf.sweeping import Record, describe_failure
 from tritensor.perf.workloads import Source, Workload, select
 

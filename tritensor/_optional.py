@@ -11,3 +11,11 @@ def require(name: str) -> Any:
         if error.name != name:
             raise
         raise ImportError(f"this needs {name}, which is not installed: pip install {name}", name=name) from None
+
+
+def installed(name: str) -> bool:
+    try:
+        import_module(name)
+    except ImportError:
+        return False
+    return True

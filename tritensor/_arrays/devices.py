@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tritensor._optional import require
+from tritensor._optional import installed, require
 
 CPU = "cpu"
 
@@ -23,6 +23,10 @@ def as_device(device: Any) -> str:
     if int(match[1] or 0) >= cuda.device_count():
         raise ValueError(f"device {name!r} is not available: torch sees {cuda.device_count()} GPUs; use 'cpu'")
     return f"cuda:{int(match[1] or cuda.current_device())}"
+
+
+def has_gpu() -> bool:
+    return installed("torch") and bool(require("torch").cuda.is_available())
 
 
 def gpu_index(device: str) -> int:

@@ -16,7 +16,7 @@ _NAMES = (CONTIGUOUS, *_RANK_NEEDED, PRESERVE)
 def as_format(value: Any) -> str:
     """The name of a format given by name or as one of torch's objects."""
     name = value
-    if type(value).__name__ == "memory_format":
+    if type(value) is not str and type(value).__name__ == "memory_format":
         name = str(value).removeprefix("torch.").removesuffix("_format")
     if isinstance(name, str) and name in _NAMES:
         return name

@@ -1,10 +1,10 @@
 """Seeing the Triton path with no GPU: `interpret` and `explain`."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from tritensor._arrays.devices import has_gpu
 from tritensor._executors.selection import using
 from tritensor._ops.equality import equal
 from tritensor._ops.moves import contiguous, copy, flip
@@ -37,9 +37,9 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
     require("triton")
     from tritensor._executors.triton_path import internals, report, targets
 
-    torch = sys.modules.get("torch")
-    if target is None and torch is not None and torch.cuda.is_available():
-        recorder = report.Recorder(internals.active_driver().get_current_target(), torch.cuda.current_device())
+    if target is None and has_gpu():
+        driver = internals.active_driver()
+        recorder = report.Recorder(driver.get_current_target(), driver.get_current_device())
     else:
         recorder = report.Recorder(targets.named_target(targets.DEFAULT_TARGET if target is None else target))
     with using(recorder, recorder):

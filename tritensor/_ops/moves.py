@@ -29,7 +29,7 @@ def copy(x: Any, *, dtype: Any = None, memory_format: Any = "preserve", out: Any
 
     `out` is any writable view that `x` broadcasts to. Where the two overlap, `x` is read first.
     """
-    return _move(x, (), dtype, memory_format, out)
+    return flip(x, (), dtype=dtype, memory_format=memory_format, out=out)
 
 
 @overload
@@ -40,25 +40,35 @@ def flip(
 def flip(x: Any, dims: IntsLike, *, dtype: Any = None, memory_format: Any = "preserve", out: Out) -> Out: ...
 def flip(x: Any, dims: IntsLike, *, dtype: Any = None, memory_format: Any = "preserve", out: Any = None) -> Any:
     """As `copy`, with the `dims` of `x` reversed in the same pass."""
-    return _move(x, as_ints(dims, "dims"), dtype, memory_format, out)
+    kind = kinds.kind_of(type(x))
+    source, dims = kind.describe(x, False), as_ints(dims, "dims")
+    if out is None:
+        return _into_new(x, kind, source, dims, dtype, memory_format)
+    return _into_out(source.flipped(dims), dtype, memory_format, out)
 
 
 def contiguous(x: Array, memory_format: Any = "contiguous") -> Array:
     """`x` itself if it is already in that format, else a copy that is."""
-    form, name = kinds.describe(x).form, formats.as_format(memory_format)
-    formats.check_format(form.shape, name)
-    return x if formats.is_contiguous(form.shape, form.strides, name) else copy(x, memory_format=name)
+    kind = kinds.kind_of(type(x))
+    source, name = kind.describe(x, False), formats.as_format(memory_format)
+    result: Array = x if _is_in(source.form, name) else _into_new(x, kind, source, (), None, name)
+    return result
 
 
-def _move(x: Any, dims: Ints, dtype: Any, memory_format: Any, out: Any) -> Any:
-    describe, allocate = kinds.kind_of(type(x))
-    source = describe(x, False)
-    if out is not None:
-        target = kinds.describe(out)
-        _check_agrees(target, *_options(dtype, memory_format))
-        write(source.flipped(dims), target)
-        return out
+@lru_cache(CACHE_SIZE)
+def _is_in(form: Form, memory_format: str) -> bool:
+    formats.check_format(form.shape, memory_format)
+    return formats.is_contiguous(form.shape, form.strides, memory_format)
 
+
+def _into_out(source: Operand, dtype: Any, memory_format: Any, out: Any) -> Any:
+    target = kinds.describe(out)
+    _check_agrees(target.form, *_options(dtype, memory_format))
+    write(source, target)
+    return out
+
+
+def _into_new(x: Any, kind: kinds.Kind, source: Operand, dims: Ints, dtype: Any, memory_format: Any) -> Any:
     try:
         form, plan = _recipe(source.form, source.address % VECTOR_BYTES, dims, dtype, memory_format)
     except TypeError:
@@ -67,7 +77,7 @@ def _move(x: Any, dims: Ints, dtype: Any, memory_format: Any, out: Any) -> Any:
         raise
     device = source.device
     executor = executor_for(device)
-    result, target = allocate(form, x, device) if executor.moves_data else (None, scratch(form, device))
+    result, target = kind.allocate(form, x, device) if executor.moves_data else (None, scratch(form, device))
     if plan and target.address % VECTOR_BYTES == 0:
         executor.run(plan, source, target)
     else:
@@ -93,14 +103,10 @@ def _recipe(source: Form, phase: int, dims: Ints, dtype: Any, memory_format: Any
     return result, Plan(walk._replace(source=walk.source._replace(start=walk.source.start + distance)))
 
 
-def _check_agrees(out: Operand, element: Element | None, memory_format: str) -> None:
-    form = out.form
-    if element is not None and element.name != form.element.name:
-        raise ValueError(f"dtype {element.name} contradicts out, which is {form.element.name}; leave dtype out")
-    if memory_format != formats.PRESERVE:
-        formats.check_format(form.shape, memory_format)
-        if form.count and not formats.is_contiguous(form.shape, form.strides, memory_format):
-            raise ValueError(
-                f"memory_format {memory_format!r} contradicts out, whose strides are {form.strides}; "
-                "leave memory_format out"
-            )
+def _check_agrees(out: Form, element: Element | None, memory_format: str) -> None:
+    if element is not None and element.name != out.element.name:
+        raise ValueError(f"dtype {element.name} contradicts out, which is {out.element.name}; leave dtype out")
+    if memory_format != formats.PRESERVE and not _is_in(out, memory_format) and out.count:
+        raise ValueError(
+            f"memory_format {memory_format!r} contradicts out, whose strides are {out.strides}; leave memory_format out"
+        )

@@ -61,7 +61,7 @@ def launcher_for(
     driver, hooks = active_driver(), triton.knobs.runtime
     current_device, current_stream = driver.get_current_device, driver.get_current_stream
     hooked, run = compiled[grid], compiled.run
-    handles = compiled.function, compiled.packed_metadata, None, None, None
+    programs, function, metadata = grid[0], compiled.function, compiled.packed_metadata
     source_start, target_start = starts
 
     def launch(source: int, target: int, more: tuple[int, ...]) -> None:
@@ -69,11 +69,11 @@ def launcher_for(
         if current_device() != index:
             with require("torch").cuda.device(index):
                 return launch(source, target, more)
-        stream, arguments = current_stream(index), (source + source_start, target + target_start, *more, *fixed)
+        stream, source, target = current_stream(index), source + source_start, target + target_start
         if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
-            hooked(*arguments, stream=stream)
+            hooked(source, target, *more, *fixed, stream=stream)
         else:
-            run(*grid, stream, *handles, *arguments)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, source, target, *more, *fixed)
 
     return launch
 

@@ -32,7 +32,9 @@ class _Cut(NamedTuple):
 def propose_dense(problem: Problem) -> Schedule | None:
     """Only where each span is an aligned stretch of the source as well."""
     cuts = _cuts(problem.walk, (1024, 2048, 4096) if problem.large else (1024,), (problem.vector,))
-    dense = [cut for cut in cuts if cut.vector > 1 and cut.fill > 0.5 and _is_stretch(problem.walk, cut)]
+    # A larger block fills a tile well, and tiles cost less.
+    small = (cut for cut in cuts if cut.unit <= 1024 and cut.vector > 1 and cut.fill > 0.5)
+    dense = [cut for cut in small if _is_stretch(problem.walk, cut)]
     return _schedule(problem, max(dense, key=lambda cut: (round(cut.fill * 4), -cut.room)), True) if dense else None
 
 
