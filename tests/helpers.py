@@ -111,4 +111,4 @@ def forget_plans():
 
 
 def _bytes(array):
-    return np.frombuffer(array.tobytes(), np.uint8).reshape(array.size, array.itemsize)
+    return np.frombuffer(array.reshape(-1).tobytes(), np.uint8).reshape(array.size, array.itemsize)

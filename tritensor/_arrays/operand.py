@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._layout import views
 from tritensor._layout.layout import Ints, Layout
-from tritensor._plan.elements import ELEMENTS, Element
+from tritensor._plan.elements import ELEMENTS, WORDS, Element
 from tritensor._plan.forms import CACHE_SIZE, Form, form_of
 
 
@@ -54,7 +54,8 @@ class Operand:
             "shape": shape,
             # A stride that is never used may be too long to count in bytes.
             "strides": tuple(0 if abs(stride) >> 58 else stride * element.size for stride in strides),
-            "typestr": f"V{element.size}",
+            # The interface cannot name the narrow floats, and a void type crashes NumPy 2.1.
+            "typestr": NUMPY_DTYPES[WORDS[element.size].name].str,
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(dtype)
 
