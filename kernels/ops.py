@@ -76,4 +76,5 @@ def equal(
 
 @triton.jit
 def _fallen(flag: tl.tensor) -> tl.tensor:
+    """Non-zero once any program has cleared the flag."""
     return tl.load(flag, volatile=True).to(tl.uint32) - 1

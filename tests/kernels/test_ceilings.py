@@ -88,5 +88,5 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_200_shapes_of_one_pattern_compile_at_most_8_times(family):
     plans = [plans_of(tt.copy, FAMILIES[family](k), memory_format="contiguous")[0] for k in range(200)]
-    variants = {launch_for(plan, True, DEFAULT_SETTING).variant for plan in plans}
+    variants = {launch_for(part, True, DEFAULT_SETTING).variant for plan in plans for part in plan.parts}
     assert len(variants) <= 8, [(variant.constants[1:3], len(str(variant.types))) for variant in variants]
