@@ -1,4 +1,4 @@
-"""Which items differ, under a `Rule` of the planner.
+"""Which items differ, under the planner's `Equal` task.
 
 The answer is a uint32 that is non-zero where they do. Such words are cheap to OR together, where
 the compiler would spend three instructions an item on collecting booleans.
@@ -16,35 +16,35 @@ def differences(
     second: tl.tensor,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
-    RULE: tl.constexpr,
+    TASK: tl.constexpr,
     NATIVE_FLOAT8: tl.constexpr,
 ) -> tl.tensor:
-    if RULE.packed or RULE.common.kind == "bits":
+    if TASK.packed or TASK.common.kind == "bits":
         # A pattern may have joined its items into wider words.
-        found = _in_words(first, second, max(SECOND.size, second.dtype.primitive_bitwidth // 8), RULE)
+        found = _in_words(first, second, max(SECOND.size, second.dtype.primitive_bitwidth // 8), TASK)
     else:
-        COMMON: tl.constexpr = RULE.common
+        COMMON: tl.constexpr = TASK.common
         first, second = cast(first, FIRST, COMMON, NATIVE_FLOAT8), cast(second, SECOND, COMMON, NATIVE_FLOAT8)
-        found = _in_words(first, second, COMMON.size, RULE)
+        found = _in_words(first, second, COMMON.size, TASK)
     return found
 
 
 @triton.jit
-def _in_words(first: tl.tensor, second: tl.tensor, SIZE: tl.constexpr, RULE: tl.constexpr) -> tl.tensor:
-    """Compares words of SIZE bytes, each holding one or more values of the rule's dtype."""
-    ITEM: tl.constexpr = RULE.common
+def _in_words(first: tl.tensor, second: tl.tensor, SIZE: tl.constexpr, TASK: tl.constexpr) -> tl.tensor:
+    """Compares words of SIZE bytes, each holding one or more values of the task's dtype."""
+    ITEM: tl.constexpr = TASK.common
     if SIZE > 4 and (ITEM.size < SIZE or not ITEM.has_nan):
         lefts, rights = _halves(first, SIZE), _halves(second, SIZE)
-        found = _in_words(lefts[0], rights[0], SIZE // 2, RULE) | _in_words(lefts[1], rights[1], SIZE // 2, RULE)
+        found = _in_words(lefts[0], rights[0], SIZE // 2, TASK) | _in_words(lefts[1], rights[1], SIZE // 2, TASK)
     elif ITEM.kind == "bool":
-        found = _nonzero_lanes(first.to(tl.uint32), 0x7F7F7F7F) ^ _nonzero_lanes(second.to(tl.uint32), 0x7F7F7F7F)
+        found = nonzero_lanes(first.to(tl.uint32), 0x7F7F7F7F) ^ nonzero_lanes(second.to(tl.uint32), 0x7F7F7F7F)
     elif not ITEM.has_nan:
         found = (first ^ second).to(tl.uint32)
     elif ITEM.size < 4:
-        found = _in_narrow_floats(first.to(tl.uint32), second.to(tl.uint32), RULE)
+        found = _in_narrow_floats(first.to(tl.uint32), second.to(tl.uint32), TASK)
     else:
         unequal, first_nan, second_nan = _in_wide_floats(first, second, ITEM)
-        found = (unequal & ~(first_nan & second_nan) if RULE.equal_nan else unequal).to(tl.uint32)
+        found = (unequal & ~(first_nan & second_nan) if TASK.equal_nan else unequal).to(tl.uint32)
     return found
 
 
@@ -64,26 +64,26 @@ def _in_wide_floats(first: tl.tensor, second: tl.tensor, ITEM: tl.constexpr) -> 
 
 
 @triton.jit
-def _in_narrow_floats(first: tl.tensor, second: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+def _in_narrow_floats(first: tl.tensor, second: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
     """Two or four floats at a time. Adding to a magnitude sets its lane's top bit once it passes a threshold."""
-    ONES: tl.constexpr = 0x00010001 if RULE.common.size == 2 else 0x01010101
-    MAGNITUDES: tl.constexpr = 0x7FFF7FFF if RULE.common.size == 2 else 0x7F7F7F7F
-    PAST_NUMBERS: tl.constexpr = MAGNITUDES - ONES * RULE.common.largest_code
+    ONES: tl.constexpr = 0x00010001 if TASK.common.size == 2 else 0x01010101
+    MAGNITUDES: tl.constexpr = 0x7FFF7FFF if TASK.common.size == 2 else 0x7F7F7F7F
+    PAST_NUMBERS: tl.constexpr = MAGNITUDES - ONES * TASK.common.largest_code
     magnitude = first & MAGNITUDES
     # The sign of a zero does not count.
     changed = (first ^ second) & ((magnitude + MAGNITUDES) | MAGNITUDES)
     nan = (magnitude + PAST_NUMBERS) & (MAGNITUDES + ONES)
-    if RULE.equal_nan:
+    if TASK.equal_nan:
         both_nan = nan & ((second & MAGNITUDES) + PAST_NUMBERS)
         # Triton 3.6's interpreter has no ~ for unsigned types.
-        found = _nonzero_lanes(changed, MAGNITUDES) & (both_nan ^ 0xFFFFFFFF)
+        found = nonzero_lanes(changed, MAGNITUDES) & (both_nan ^ 0xFFFFFFFF)
     else:
         found = changed | nan
     return found
 
 
 @triton.jit
-def _nonzero_lanes(word: tl.tensor, BELOW_TOP: tl.constexpr) -> tl.tensor:
+def nonzero_lanes(word: tl.tensor, BELOW_TOP: tl.constexpr) -> tl.tensor:
     """The top bit of each lane that is not zero."""
     return (((word & BELOW_TOP) + BELOW_TOP) | word) & (0xFFFFFFFF - BELOW_TOP)
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tritensor.kernels.indices import locate
 from tritensor.kernels.items import advance, load_items
+from tritensor.kernels.tracks import follow
 
 
 @triton.jit
@@ -12,6 +13,7 @@ def general(
     block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
+    tracks: tl.tuple,
     geometry: tl.tuple,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -23,4 +25,4 @@ def general(
     inside = index < count
     read, write = locate(index, axes)
     bits = load_items(advance(source, read, SOURCE), inside, SOURCE)
-    return ((bits, advance(target, write, TARGET), inside),)
+    return ((bits, advance(target, write, TARGET), inside, follow(tracks, index, inside, axes)),)

@@ -8,7 +8,7 @@ import triton.language as tl
 def divide(index: tl.tensor, divisor: tl.tuple) -> tl.tuple:
     """The quotient and the remainder."""
     size, magic, shift = divisor
-    whole = _scaled(index << 1, magic, shift)
+    whole = scaled(index << 1, magic, shift)
     return whole, index - whole * size
 
 
@@ -17,10 +17,15 @@ def locate(index: tl.tensor, axes: tl.tuple) -> tl.tuple:
     """The source and target offsets of a flat index. The compiler drops whichever is not used."""
     source, target = index * axes[0][0], index * axes[0][1]
     for k in tl.static_range(1, len(axes)):
-        index = _scaled(index, axes[k][2], axes[k][3])
+        index = scaled(index, axes[k][2], axes[k][3])
         source += index * axes[k][0]
         target += index * axes[k][1]
     return source, target
+
+
+@triton.jit
+def below(index: tl.tensor, limit: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor:
+    return tl.full(index.shape, True, tl.int1) if ALWAYS else index < limit
 
 
 @triton.jit
@@ -35,6 +40,7 @@ def _log2(power_of_two: int) -> int:
 
 
 @triton.jit
-def _scaled(index: tl.tensor, magic: tl.tensor, shift: tl.tensor) -> tl.tensor:
+def scaled(index: tl.tensor, magic: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """The high half of the product, shifted: a division by a number that the planner knew."""
     UNSIGNED: tl.constexpr = tl.uint64 if magic.dtype == tl.int64 else tl.uint32
     return (tl.umulhi(index.to(UNSIGNED), magic.to(UNSIGNED)) >> shift.to(UNSIGNED)).to(magic.dtype)

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from tritensor.kernels.indices import locate
 from tritensor.kernels.items import advance, vectors_at
-from tritensor.kernels.pixels import load_group, packed_piece
+from tritensor.kernels.pixels import at_pixels, load_group, packed_piece
+from tritensor.kernels.tracks import follow
 
 
 @triton.jit
@@ -13,6 +14,7 @@ def interleaved(
     block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
+    tracks: tl.tuple,
     geometry: tl.tuple,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -22,11 +24,12 @@ def interleaved(
 
     A block is consecutive groups of pixels, one a lane. Rows are whole groups, aligned in the target.
     """
-    count, axes, planes = geometry
+    count, axes, planes = geometry[:3]
     CHANNELS: tl.constexpr = CONFIG.channels
     index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
     inside = (index < count)[:, None]
     read, write = locate(index, axes)
+    tracks = follow(tracks, index[:, None], inside, axes)
 
     starts = ()
     for channel in tl.static_range(CHANNELS):
@@ -36,9 +39,10 @@ def interleaved(
 
     pieces = ()
     if CONFIG.packed_target:
-        pieces += (packed_piece(vectors, target, write, inside, CONFIG, TARGET),)
+        pieces += (packed_piece(vectors, target, write, inside, tracks, geometry[3:], CONFIG, TARGET),)
     else:
         for channel in tl.static_range(CHANNELS):
             pointers = vectors_at(target, write + channel * planes[1], TARGET, CONFIG.pixels)
-            pieces += ((vectors[channel], pointers, inside),)
+            offsets = at_pixels(tracks, channel, tl.arange(0, CONFIG.pixels)[None, :], geometry[3:])
+            pieces += ((vectors[channel], pointers, inside, offsets),)
     return pieces

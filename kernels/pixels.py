@@ -7,6 +7,7 @@ import triton.language as tl
 
 from tritensor.kernels.items import advance, load_items
 from tritensor.kernels.registers import columns_of, interleave
+from tritensor.kernels.tracks import step
 
 
 @triton.jit
@@ -41,6 +42,8 @@ def packed_piece(
     target: tl.tensor,
     write: tl.tensor,
     inside: tl.tensor,
+    tracks: tl.tuple,
+    steps: tl.tuple,
     CONFIG: tl.constexpr,
     TARGET: tl.constexpr,
 ) -> tl.tuple:
@@ -52,7 +55,14 @@ def packed_piece(
     bits = tl.reshape(tl.permute(stacked, [0, 2, 1]), [CONFIG.lanes, PADDED])
     place = tl.arange(0, PADDED)[None, :]
     pointers = advance(target, write, TARGET, CONFIG.pixels)[:, None] + place
-    return bits, pointers, inside & (place < CONFIG.channels * CONFIG.pixels)
+    offsets = at_pixels(tracks, place % CONFIG.channels, place // CONFIG.channels % CONFIG.pixels, steps)
+    return bits, pointers, inside & (place < CONFIG.channels * CONFIG.pixels), offsets
+
+
+@triton.jit
+def at_pixels(tracks: tl.tuple, channel: tl.tensor, pixel: tl.tensor, steps: tl.tuple) -> tl.tuple:
+    """`steps` has each track's from channel to channel, then each one's from pixel to pixel."""
+    return step(step(tracks, channel, steps, 0), pixel, steps, len(tracks))
 
 
 @triton.constexpr_function

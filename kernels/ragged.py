@@ -6,6 +6,7 @@ import triton.language as tl
 from tritensor.kernels.indices import divide, locate, whole_vectors
 from tritensor.kernels.items import advance, load_items, vectors_at
 from tritensor.kernels.registers import interleave, reverse_word, unpack_words
+from tritensor.kernels.tracks import follow, step
 
 
 @triton.jit
@@ -13,6 +14,7 @@ def ragged(
     block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
+    tracks: tl.tuple,
     geometry: tl.tuple,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -24,12 +26,13 @@ def ragged(
     tail. A block is consecutive vectors, one a lane. The head and tail items are dealt out among
     the same row's lanes, so no lane idles on them and a short row's sectors stay in one program.
     """
-    count, per_row, leftover, skips, outer = geometry
+    count, per_row, leftover, skips, outer = geometry[:5]
     VECTOR: tl.constexpr = CONFIG.vector
     index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
     inside = index < count
     row, place = divide(index, per_row)
     read, write = locate(row, outer)
+    tracks = follow(tracks, row[:, None], inside[:, None], outer)
     read += skips[0]
     write += skips[1]
     head = CONFIG.margin + ((0 - write - CONFIG.margin) & (VECTOR - 1))
@@ -43,7 +46,10 @@ def ragged(
         bits = _load_unaligned(source, lowest, inside, CONFIG, SOURCE)
     # The body's pointer takes the type of what was loaded, which may be words of several items.
     body = target.to(tl.pointer_type(bits.dtype)) if CONFIG.words else target
-    pieces = ((bits, vectors_at(body, whole_vectors(write + column, VECTOR), TARGET, bits.shape[1]), inside[:, None]),)
+    pointers = vectors_at(body, whole_vectors(write + column, VECTOR), TARGET, bits.shape[1])
+    # Every row has this many columns, so a masked lane's are on the tracks too.
+    columns = column[:, None] + tl.arange(0, VECTOR)[None, :]
+    pieces = ((bits, pointers, inside[:, None], step(tracks, columns, geometry, 5)),)
 
     EDGES: tl.constexpr = CONFIG.edges
     for k in tl.static_range(EDGES):
@@ -51,7 +57,8 @@ def ragged(
         wanted = (inside & (edge < leftover))[:, None]
         column = tl.where(edge < head, edge, edge + per_row[0] * VECTOR)
         item = load_items(advance(source, read + column * CONFIG.step, SOURCE)[:, None], wanted, SOURCE)
-        pieces += ((item, advance(target, write + column, TARGET)[:, None], wanted),)
+        offsets = step(tracks, tl.where(wanted, column[:, None], 0), geometry, 5)
+        pieces += ((item, advance(target, write + column, TARGET)[:, None], wanted, offsets),)
     return pieces
 
 

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from tritensor.kernels.indices import divide, locate, whole_vectors
 from tritensor.kernels.items import advance, load_items, vectors_at
-from tritensor.kernels.pixels import load_group, packed_piece
+from tritensor.kernels.pixels import at_pixels, load_group, packed_piece
+from tritensor.kernels.tracks import follow, step
 
 
 @triton.jit
@@ -13,6 +14,7 @@ def ragged_interleaved(
     block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
+    tracks: tl.tuple,
     geometry: tl.tuple,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -23,7 +25,8 @@ def ragged_interleaved(
     As in `ragged`, each row is a head of pixels up to a vector boundary in the target, whole groups,
     and a tail. A lane takes one group, and one item of the heads and tails.
     """
-    count, per_row, row_facts, outer, planes = geometry
+    count, per_row, row_facts, outer, planes = geometry[:5]
+    steps = geometry[5:]
     leftover, skip, group_start, inverse = row_facts
     PIXELS: tl.constexpr = CONFIG.pixels
     CHANNELS: tl.constexpr = CONFIG.channels
@@ -34,14 +37,16 @@ def ragged_interleaved(
     row, place = divide(index, per_row)
     read, write = locate(row, outer)
     write += skip
+    tracks = follow(tracks, row[:, None], inside, outer)
 
-    starts, writes = (), ()
+    starts, writes, firsts = (), (), ()
     for channel in tl.static_range(CHANNELS):
         plane = write if CONFIG.packed_target else write + channel * planes[1]
         pixel = _head(plane, inverse, CONFIG) + place * PIXELS
         start = read + group_start + pixel * SOURCE_STEP
         starts += (advance(source, start if CONFIG.pitch > 1 else start + channel * planes[0], SOURCE),)
         writes += (whole_vectors(plane + pixel * TARGET_STEP, PIXELS),)
+        firsts += (pixel[:, None],)
     vectors = load_group(starts, inside, CONFIG, SOURCE)
 
     pixel, lane_channel = place // CHANNELS, place % CHANNELS
@@ -50,15 +55,17 @@ def ragged_interleaved(
     pixel = tl.where(pixel < head, pixel, pixel + per_row[0] * PIXELS)
     wanted = inside & (place < leftover)[:, None]
     edge = advance(source, read + lane_channel * planes[0] + pixel * SOURCE_STEP, SOURCE)[:, None]
-    pieces = (
-        (load_items(edge, wanted, SOURCE), advance(target, plane + pixel * TARGET_STEP, TARGET)[:, None], wanted),
-    )
+    offsets = at_pixels(tracks, lane_channel[:, None], tl.where(wanted, pixel[:, None], 0), steps)
+    pointers = advance(target, plane + pixel * TARGET_STEP, TARGET)[:, None]
+    pieces = ((load_items(edge, wanted, SOURCE), pointers, wanted, offsets),)
 
     if CONFIG.packed_target:
-        pieces += (packed_piece(vectors, target, writes[0], inside, CONFIG, TARGET),)
+        offsets = step(tracks, firsts[0], steps, len(tracks))
+        pieces += (packed_piece(vectors, target, writes[0], inside, offsets, steps, CONFIG, TARGET),)
     else:
         for channel in tl.static_range(CHANNELS):
-            pieces += ((vectors[channel], vectors_at(target, writes[channel], TARGET, PIXELS), inside),)
+            offsets = at_pixels(tracks, channel, firsts[channel] + tl.arange(0, PIXELS)[None, :], steps)
+            pieces += ((vectors[channel], vectors_at(target, writes[channel], TARGET, PIXELS), inside, offsets),)
     return pieces
 
 

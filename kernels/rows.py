@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.indices import locate
+from tritensor.kernels.indices import below, locate
 from tritensor.kernels.items import load_items, vectors_at
 from tritensor.kernels.registers import reverse_vectors, reverse_word
+from tritensor.kernels.tracks import follow, step
 
 
 @triton.jit
@@ -13,6 +14,7 @@ def rows(
     block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
+    tracks: tl.tuple,
     geometry: tl.tuple,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -24,9 +26,9 @@ def rows(
     which proves their alignment to the compiler. A reversed row is read as descending vectors,
     each turned round in its thread's registers.
     """
-    count, axes = geometry
+    count, axes = geometry[0], geometry[1]
     index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
-    inside = (index < count)[:, None]
+    inside = below(index, count, CONFIG.whole)[:, None]
     read, write = locate(index, axes)
     if CONFIG.step == 0:
         item = load_items(vectors_at(source, read, SOURCE, 1), inside, SOURCE)
@@ -35,4 +37,13 @@ def rows(
         bits = load_items(vectors_at(source, read, SOURCE, CONFIG.vector), inside, SOURCE)
     if CONFIG.step < 0:
         bits = reverse_word(reverse_vectors(bits), CONFIG.pack)
-    return ((bits, vectors_at(target, index if CONFIG.dense_target else write, TARGET, CONFIG.vector), inside),)
+    pointers = vectors_at(target, index if CONFIG.dense_target else write, TARGET, CONFIG.vector)
+
+    tracks, spread = follow(tracks, index[:, None], inside, axes), ()
+    for k in tl.static_range(len(tracks)):
+        place = tl.arange(0, CONFIG.vector)[None, :]
+        if CONFIG.track_units[k] > 1:
+            spread += (tracks[k] * CONFIG.track_units[k] + place,)
+        else:
+            spread += step((tracks[k],), place, geometry, 2 + k)
+    return ((bits, pointers, inside, spread),)

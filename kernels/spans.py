@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tritensor.kernels.indices import divide, locate
 from tritensor.kernels.items import advance, load_items
+from tritensor.kernels.tracks import follow
 
 
 @triton.jit
@@ -12,6 +13,7 @@ def spans(
     block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
+    tracks: tl.tuple,
     geometry: tl.tuple,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -43,4 +45,8 @@ def spans(
         bits = tl.reshape(tl.gather(stretches, tl.ravel(picks), 0), picks.shape)
     else:
         bits = load_items(advance(start, arrangement, SOURCE), inside, SOURCE)
-    return ((bits, advance(advance(target, write, TARGET, CONFIG.target_vector)[:, None], place, TARGET), inside),)
+    pointers = advance(advance(target, write, TARGET, CONFIG.target_vector)[:, None], place, TARGET)
+    tracks = follow(tracks, span[:, None], (span < count)[:, None], outer)
+    # Where no span is cut short, every span has the same places.
+    used = inside if CONFIG.cut_short else place < span_vectors * CONFIG.target_vector
+    return ((bits, pointers, inside, follow(tracks, place.to(count.dtype), used, inner)),)

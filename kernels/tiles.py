@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.indices import divide, locate
+from tritensor.kernels.indices import below, divide, locate
 from tritensor.kernels.items import advance, load_items
 from tritensor.kernels.registers import interleave, transpose_words
+from tritensor.kernels.tracks import follow
 
 
 @triton.jit
@@ -13,6 +14,7 @@ def tiles(
     block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
+    tracks: tl.tuple,
     geometry: tl.tuple,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -35,8 +37,8 @@ def tiles(
     PACK: tl.constexpr = CONFIG.pack
     row = tile_row * CONFIG.height + tl.arange(0, CONFIG.height)
     column = tile_column * CONFIG.width + tl.arange(0, CONFIG.width)
-    rows_inside = _below(row, height * CONFIG.target_vector, CONFIG.whole)[:, None]
-    inside = rows_inside & _below(column, width * CONFIG.source_vector, CONFIG.whole)[None, :]
+    rows_inside = below(row, height * CONFIG.target_vector, CONFIG.whole)[:, None]
+    inside = rows_inside & below(column, width * CONFIG.source_vector, CONFIG.whole)[None, :]
     across_source = advance(source, column * source_step if CONFIG.source_stepped else column, SOURCE)[None, :]
     loaded = ()
     first_row_start = source_base + locate(row * PACK, row_axes)[0]
@@ -51,15 +53,21 @@ def tiles(
     bits = loaded[0] if PACK == 1 else interleave(transpose_words(loaded))
 
     column = tile_column * (CONFIG.width * PACK) + tl.arange(0, CONFIG.width * PACK)
-    inside = rows_inside & _below(column, width * (CONFIG.source_vector * PACK), CONFIG.whole)[None, :]
+    columns_inside = below(column, width * (CONFIG.source_vector * PACK), CONFIG.whole)[None, :]
+    inside = rows_inside & columns_inside
+    tracks = follow(follow(tracks, rest, True, outer), row[:, None] * PACK, rows_inside, row_axes)
+    tracks = follow(tracks, column[None, :], columns_inside, column_axes)
     down_target = advance(target, row * target_step if CONFIG.target_stepped else row, TARGET)[:, None]
     column_start = target_base + locate(column, column_axes)[1]
     pointers = advance(down_target, column_start[None, :], TARGET, CONFIG.target_vector)
     if CONFIG.target_stepped and SOURCE.size < 16:
-        bits, pointers, inside = tl.ravel(tl.trans(bits)), tl.ravel(tl.trans(pointers)), tl.ravel(tl.trans(inside))
-    return ((bits, pointers, inside),)
+        flat = ()
+        for k in tl.static_range(len(tracks)):
+            flat += (_downwards(tl.broadcast_to(tracks[k], bits.shape)),)
+        bits, pointers, inside, tracks = _downwards(bits), _downwards(pointers), _downwards(inside), flat
+    return ((bits, pointers, inside, tracks),)
 
 
 @triton.jit
-def _below(index: tl.tensor, limit: tl.tensor, ALWAYS: tl.constexpr) -> tl.tensor:
-    return tl.full(index.shape, True, tl.int1) if ALWAYS else index < limit
+def _downwards(tile: tl.tensor) -> tl.tensor:
+    return tl.ravel(tl.trans(tile))

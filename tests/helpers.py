@@ -106,7 +106,7 @@ def with_setting(path, setting):
 
 
 def forget_plans():
-    for cached in (moves._recipe, planner.plan_copy, planner.plan_equal):
+    for cached in (moves._recipe, *(value for name, value in vars(planner).items() if name.startswith("plan_"))):
         cached.cache_clear()
 
 

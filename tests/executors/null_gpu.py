@@ -111,7 +111,11 @@ class NullGpus:
         def decode(kind):
             if isinstance(kind, tuple):
                 return tuple(map(decode, kind))
-            return {"i32": ctypes.c_int32}.get(kind, ctypes.c_int64).from_address(parameters[next(slots)]).value
+            return (
+                {"i32": ctypes.c_int32, "fp64": ctypes.c_double}.get(kind, ctypes.c_int64)
+                .from_address(parameters[next(slots)])
+                .value
+            )
 
         programs = config.grid[0]
         internals.interpret_programs(

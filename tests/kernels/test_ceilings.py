@@ -31,7 +31,7 @@ def test_instruction_cost(groups, middle, worst):
 def test_basic_accesses_are_16_bytes_wide():
     for name, launch in launches("basic", "equal").items():
         assert launch.code.load_bytes == (16,), name
-        assert launch.code.store_bytes == ((1,) if launch.plan.rule else (16,)), name
+        assert launch.code.store_bytes == ((16,) if launch.plan.writes else (1,)), name
 
 
 @pytest.mark.parametrize("groups", [("basic", "equal"), ("real",), ("small",)])

@@ -34,7 +34,7 @@ def test_each_byte_is_written_once(name, index_bits, monkeypatch):
                 np.add.at(writes, addresses.astype(np.int64)[:, None] - out.ctypes.data + np.arange(size), 1)
             return watcher(kind, addresses, size)
 
-        assert variant.types[2] == f"i{index_bits}"
+        assert variant.types[3] == f"i{index_bits}"
         run(variant, arguments, programs, chosen, count)
 
     monkeypatch.setattr(interpreter, "interpret_programs", counting)

@@ -11,7 +11,7 @@ from tritensor._plan import planner
 from tritensor._plan.elements import ELEMENTS
 from tritensor._plan.forms import CACHE_SIZE, form_of
 from tritensor._plan.indices import Indexer
-from tritensor._plan.walk import folded, walk_over
+from tritensor._plan.walk import Axis, folded, walk_over
 
 STRIDES = st.sampled_from([0, 1, 1, 2, 4, 8, 16, 32, 3, 12]).flatmap(lambda stride: st.sampled_from([stride, -stride]))
 
@@ -31,7 +31,7 @@ def byte_pairs(axes, starts, size):
 def test_simplifying_keeps_the_pairs_of_bytes(axes, phase):
     shape, source, target = (tuple(axis[k] for axis in axes) for k in range(3))
     element = ELEMENTS["int16"]
-    walk = walk_over(form_of(shape, source, element), form_of(shape, target, element), phase, 0)
+    walk = walk_over([form_of(shape, source, element), form_of(shape, target, element)], [phase, 0])
     for simpler in (walk, folded(walk)):
         starts = simpler.source.start, simpler.target.start
         assert byte_pairs(simpler.axes, starts, simpler.source.element.size) == byte_pairs(axes, (0, 0), 2)
@@ -41,13 +41,13 @@ def test_simplifying_keeps_the_pairs_of_bytes(axes, phase):
 
 def test_flipping_the_last_dim_is_a_2d_problem():
     (plan,) = plans_of(tt.flip, np.zeros((3, 1, 4, 5, 8), np.float32), -1)
-    assert plan.walk.axes == ((8, -1, 1), (60, 8, 8))
+    assert plan.walk.axes == (Axis(8, -1, 1), Axis(60, 8, 8))
     assert plan.schedule().pattern == "rows"
 
 
 def test_short_runs_fold_into_wider_items():
     (plan,) = plans_of(tt.contiguous, np.zeros((64, 48, 4), np.uint8).transpose(1, 0, 2))
-    assert (plan.walk.source.element.size, plan.walk.axes) == (4, ((64, 48, 1), (48, 1, 64)))
+    assert (plan.walk.source.element.size, plan.walk.axes) == (4, (Axis(64, 48, 1), Axis(48, 1, 64)))
     assert plan.schedule().pattern == "tiles"
 
 

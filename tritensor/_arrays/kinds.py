@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import cache, lru_cache
 from importlib import import_module
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,11 @@ D = TypeVar("D", bound=Descriptor)
 def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_dtensor(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
 
 
 def is_array(value: Any) -> bool:
@@ -56,13 +61,16 @@ def _find_kind(cls: type) -> Kind:
     if torch is not None and cls in (torch.Tensor, torch.nn.Parameter):
         return Kind(torch_tensors().describe, torch_tensors().allocate)
     if issubclass(cls, np.ndarray) or (torch is not None and issubclass(cls, torch.Tensor)):
-        raise TypeError(
-            f"the subclass {cls.__name__} may mean more than its memory; pass a plain ndarray or torch.Tensor"
-        )
+        refuse_subclass(cls)
     raise TypeError(
         f"expected a torch.Tensor, numpy.ndarray or tritensor.Tensor, not {cls.__name__}; "
         "convert it with np.asarray, or with tt.wrap if it speaks DLPack"
     )
+
+
+def refuse_subclass(cls: type) -> NoReturn:
+    cure = "its .to_local() or .full_tensor()" if cls.__name__ == "DTensor" else "a plain ndarray or torch.Tensor"
+    raise TypeError(f"the subclass {cls.__name__} may mean more than its memory; pass {cure}")
 
 
 kind_of: Callable[[type], Kind] = lru_cache(64)(_find_kind)

@@ -1,7 +1,6 @@
 """An operand is an array of any kind, reduced to what an op needs for the length of one call."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays.dtypes import NUMPY_DTYPES
-from tritensor._layout import views
-from tritensor._layout.layout import Ints, Layout
+from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS, WORDS, Element
-from tritensor._plan.forms import CACHE_SIZE, Form, form_of
+from tritensor._plan.forms import Form, expanded_form, flipped_form, form_of
+from tritensor._plan.walk import VECTOR_BYTES
 
 
 @dataclass(slots=True)
@@ -23,6 +22,11 @@ class Operand:
     owner: Any  # keeps the memory alive
     writable: bool = True
 
+    @property
+    def placed(self) -> tuple[Form, int]:
+        """What the planner needs to know."""
+        return self.form, self.address % VECTOR_BYTES
+
     def seen_as(self, form: Form, distance: int = 0) -> "Operand":
         return Operand(form, self.address + distance, self.device, self.owner, self.writable)
 
@@ -30,10 +34,13 @@ class Operand:
         return self.seen_as(*flipped_form(self.form, dims))
 
     def expanded(self, shape: Ints) -> "Operand":
+        return self if self.form.shape == shape else self.seen_as(expanded_form(self.form, shape))
+
+    def box(self, corner: Ints, shape: Ints) -> "Operand":
+        """The part of this shape that starts at index `corner`."""
         form = self.form
-        if form.shape == shape:
-            return self
-        return self.seen_as(form_of(shape, views.expand(Layout(form.shape, form.strides), shape).strides, form.element))
+        items = sum(index * stride for index, stride in zip(corner, form.strides, strict=True))
+        return self.seen_as(form_of(shape, form.strides, form.element), items * form.element.size)
 
     def span(self) -> "Operand":
         """Every byte from the lowest element to the highest."""
@@ -58,10 +65,3 @@ class Operand:
             "typestr": NUMPY_DTYPES[WORDS[element.size].name].str,
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(dtype)
-
-
-@lru_cache(CACHE_SIZE)
-def flipped_form(form: Form, dims: Ints) -> tuple[Form, int]:
-    """The form with `dims` reversed, and the distance in bytes to its first element."""
-    shape, strides, offset = views.flipped(Layout(form.shape, form.strides), dims)
-    return form_of(shape, strides, form.element), offset * form.element.size

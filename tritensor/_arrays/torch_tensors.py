@@ -1,14 +1,15 @@
-"""torch tensors as operands. Every use of torch's private API is here."""
+"""torch tensors as operands."""
 
 from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from tritensor._arrays.devices import CPU
 from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.operand import Operand
+from tritensor._arrays.torch_internals import is_followed as is_followed
+from tritensor._arrays.torch_internals import is_recorded
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS, with_lazy_bits
 from tritensor._plan.forms import CACHE_SIZE, Form, form_of
@@ -17,9 +18,8 @@ TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in E
 
 
 def describe(tensor: torch.Tensor, allow_recorded: bool) -> Operand:
-    # torch 2.11 to 2.14 have no public way to ask cheaply whether forward mode is on.
-    if (tensor.requires_grad or forward_ad._current_level >= 0) and not allow_recorded:
-        _refuse_recorded(tensor)
+    if not allow_recorded and is_recorded(tensor):
+        refuse_recorded(tensor)
     try:
         shape, strides, address, held = (
             tensor.shape,
@@ -28,9 +28,7 @@ def describe(tensor: torch.Tensor, allow_recorded: bool) -> Operand:
             tensor.untyped_storage().nbytes(),
         )
     except RuntimeError as error:
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            kind = "nested" if tensor.is_nested else tensor.layout
-            raise TypeError(f"a {kind} tensor has no strides to follow; make it dense first") from None
+        check_strided(tensor)
         raise ValueError(f"this tensor has no memory of its own, as inside torch.func: {error}") from None
     form, device = _facts(shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg(), tensor.device)
     needed = tensor.storage_offset() * form.element.size + form.high
@@ -62,13 +60,17 @@ def _facts(
     return form_of(shape, strides, element), CPU if device.type == CPU else str(device)
 
 
-def _refuse_recorded(tensor: torch.Tensor) -> None:
-    dual = forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
-    if dual or (tensor.requires_grad and torch.is_grad_enabled()):
-        raise ValueError(
-            f"autograd is recording this tensor of shape {tuple(tensor.shape)}, and its gradient would be lost; "
-            "pass .detach(), or call under torch.no_grad()"
-        )
+def check_strided(tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"a {kind} tensor has no strides to follow; make it dense first") from None
+
+
+def refuse_recorded(tensor: torch.Tensor) -> None:
+    raise ValueError(
+        f"autograd is recording a tensor of shape {tuple(tensor.shape)}, and cannot follow it through out=, NumPy or "
+        "a tt.Tensor; use torch tensors and no out=, pass .detach(), or call under torch.no_grad()"
+    )
 
 
 def note_write(tensor: Any) -> None:

@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 
 from tritensor._arrays.operand import Operand
-from tritensor._plan.planner import Plan
+from tritensor._plan.plans import Plan
+
+# What a plan's task takes besides its two sides, in the task's order.
+Extras = tuple[Operand | float, ...]
 
 
 class Executor(ABC):
@@ -11,19 +14,19 @@ class Executor(ABC):
     moves_data = True
 
     @abstractmethod
-    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
-        """Copies source to target or, for a plan with a rule, clears the bool at `flag` if they differ."""
+    def run(self, plan: Plan, source: Operand, target: Operand, extras: Extras = ()) -> None:
+        """Does the plan's task. Everything is on one device."""
 
 
 class KernelExecutor(Executor):
     """Runs a plan as one launch for each of its parts."""
 
-    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
+    def run(self, plan: Plan, source: Operand, target: Operand, extras: Extras = ()) -> None:
         for part in plan.parts:
-            self.launch(part, source, target, flag)
+            self.launch(part, source, target, extras)
 
     @abstractmethod
-    def launch(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None) -> None: ...
+    def launch(self, plan: Plan, source: Operand, target: Operand, extras: Extras) -> None: ...
 
 
 class PlanLog(Executor):
@@ -34,5 +37,9 @@ class PlanLog(Executor):
     def __init__(self) -> None:
         self.plans: list[Plan] = []
 
-    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
+    def run(self, plan: Plan, source: Operand, target: Operand, extras: Extras = ()) -> None:
         self.plans.append(plan)
+
+
+def as_arguments(extras: Extras) -> tuple[int | float, ...]:
+    return tuple(extra if isinstance(extra, float) else extra.address for extra in extras)

@@ -32,15 +32,20 @@ def check_format(shape: Ints, memory_format: str) -> None:
         raise ValueError(f"memory_format {memory_format!r} needs rank {rank}, but shape {shape} has rank {len(shape)}")
 
 
-def format_strides(shape: Ints, memory_format: str) -> Ints:
+def format_order(shape: Ints, memory_format: str) -> Ints:
+    """Dims from fastest to slowest."""
     check_format(shape, memory_format)
-    return _packed_strides(shape, _fastest_first(len(shape), memory_format))
+    return _fastest_first(len(shape), memory_format)
+
+
+def format_strides(shape: Ints, memory_format: str) -> Ints:
+    return packed_strides(shape, format_order(shape, memory_format))
 
 
 def preserved_strides(shape: Ints, strides: Ints) -> Ints:
     """The strides of `torch.empty_like`, for the absolute values of `strides`."""
     strides = tuple(map(abs, strides))
-    return strides if is_dense(shape, strides) else _packed_strides(shape, _stride_order(shape, strides))
+    return strides if is_dense(shape, strides) else packed_strides(shape, stride_order(shape, strides))
 
 
 def template_strides(shape: Ints, strides: Ints) -> Ints:
@@ -79,7 +84,7 @@ def _is_packed(strides_and_sizes: Iterable[tuple[int, int]]) -> bool:
     return True
 
 
-def _packed_strides(shape: Ints, fastest_first: Iterable[int]) -> Ints:
+def packed_strides(shape: Ints, fastest_first: Iterable[int]) -> Ints:
     strides = [0] * len(shape)
     step = 1
     for dim in fastest_first:
@@ -88,7 +93,7 @@ def _packed_strides(shape: Ints, fastest_first: Iterable[int]) -> Ints:
     return tuple(strides)
 
 
-def _stride_order(shape: Ints, strides: Ints) -> list[int]:
+def stride_order(shape: Ints, strides: Ints) -> list[int]:
     """Dims from fastest to slowest, as torch ranks them.
 
     A zero stride compares with nothing, so this is no total order and `sorted` would differ from torch:

@@ -1,12 +1,13 @@
 """`equal`."""
 
-from typing import Any, TypeVar, overload
+from typing import Any
 
 from tritensor._arrays import kinds
 from tritensor._arrays.devices import CPU
 from tritensor._arrays.exports import to_torch
 from tritensor._arrays.operand import Operand
 from tritensor._executors.selection import executor_for
+from tritensor._layout.layout import Ints
 from tritensor._ops.writing import (
     check_same_device,
     check_writable,
@@ -16,28 +17,16 @@ from tritensor._ops.writing import (
     same_elements,
     scratch,
 )
-from tritensor._plan.elements import BOOL, promote
+from tritensor._plan.elements import BOOL, Element, promote
 from tritensor._plan.forms import Form, form_of
 from tritensor._plan.planner import plan_equal
-from tritensor._plan.walk import VECTOR_BYTES
-
-Out = TypeVar("Out")
 
 _FLAG = form_of((), (), BOOL)
 
 
-@overload
-def equal(a: Any, b: Any, *, equal_nan: bool = False, bitwise: bool = False, out: None = None) -> bool: ...
-@overload
-def equal(a: Any, b: Any, *, equal_nan: bool = False, bitwise: bool = False, out: Out) -> Out: ...
-def equal(a: Any, b: Any, *, equal_nan: bool = False, bitwise: bool = False, out: Any = None) -> Any:
-    """Whether `a` and `b` have one shape and equal values, as `torch.equal`, in one pass that stops early.
-
-    NaN equals nothing unless `equal_nan`. `bitwise` asks for the same dtype and the same bits.
-    `out`, a 0-d bool array on the same device, takes the answer with no host synchronisation.
-    """
+def equal(a: Any, b: Any, equal_nan: bool, bitwise: bool, out: Any = None) -> Any:
     first, second = kinds.describe(a, allow_recorded=True), kinds.describe(b, allow_recorded=True)
-    check_same_device(first, second)
+    check_same_device(first.device, second.device)
     answer = None if out is None else _describe_out(out, first)
     equal_nan, bitwise = bool(equal_nan), bool(bitwise)
     known = _known_answer(first, second, equal_nan, bitwise)
@@ -60,13 +49,17 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False, bitwise: bool = False, out
     return out
 
 
+def check_flag(shape: Ints, element: Element) -> None:
+    if element.name != "bool":
+        raise TypeError(f"out has dtype {element.name}; pass a 0-d bool array")
+    if shape:
+        raise ValueError(f"out has shape {shape}; pass a 0-d bool array")
+
+
 def _describe_out(out: Any, beside: Operand) -> Operand:
     answer = kinds.describe(out)
-    if answer.form.element is not BOOL:
-        raise TypeError(f"out has dtype {answer.form.element}; pass a 0-d bool array")
-    if answer.form.shape:
-        raise ValueError(f"out has shape {answer.form.shape}; pass a 0-d bool array")
-    check_same_device(beside, answer)
+    check_flag(answer.form.shape, answer.form.element)
+    check_same_device(beside.device, answer.device)
     check_writable(answer)
     return answer
 
@@ -86,10 +79,9 @@ def _compare(first: Operand, second: Operand, equal_nan: bool, bitwise: bool, fl
     # The walk follows the second operand's addresses, and the fastest patterns want those dense.
     if _fills_its_span(first.form) and not _fills_its_span(second.form):
         first, second = second, first
-    phases = first.address % VECTOR_BYTES, second.address % VECTOR_BYTES
-    plan = plan_equal(first.form, second.form, *phases, equal_nan, bitwise, same_elements(first, second))
+    plan = plan_equal(first.placed, second.placed, equal_nan, bitwise, same_elements(first, second))
     _set(flag, True)
-    executor_for(flag.device).run(plan, first, second, flag)
+    executor_for(flag.device).run(plan, first, second, (flag,))
 
 
 def _fills_its_span(form: Form) -> bool:

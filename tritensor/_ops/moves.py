@@ -1,71 +1,68 @@
-"""`copy`, `flip` and `contiguous`."""
+"""`copy`, `flip`, `flip_` and `contiguous`, on arrays that have memory."""
 
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, TypeVar, overload
+from typing import Any
 
 from tritensor._arrays import kinds
 from tritensor._arrays.dtypes import as_element
-from tritensor._arrays.operand import Operand, flipped_form
+from tritensor._arrays.operand import Operand
 from tritensor._executors.selection import executor_for
 from tritensor._layout import formats
-from tritensor._layout.arguments import IntsLike, as_ints
 from tritensor._layout.layout import Ints
-from tritensor._ops.writing import dense_form, run_copy, scratch, write
+from tritensor._ops.writing import check_writable, dense_form, note_write, run_copy, scratch, write
 from tritensor._plan.elements import Element, check_cast
-from tritensor._plan.forms import CACHE_SIZE, Form
-from tritensor._plan.planner import Plan, plan_copy
+from tritensor._plan.forms import CACHE_SIZE, Form, flipped_form
+from tritensor._plan.planner import plan_copy, plan_flip_in_place
+from tritensor._plan.plans import Plan
 from tritensor._plan.walk import VECTOR_BYTES
 
-Array = TypeVar("Array")
-Out = TypeVar("Out")
 
-
-@overload
-def copy(x: Array, *, dtype: Any = None, memory_format: Any = "preserve", out: None = None) -> Array: ...
-@overload
-def copy(x: Any, *, dtype: Any = None, memory_format: Any = "preserve", out: Out) -> Out: ...
-def copy(x: Any, *, dtype: Any = None, memory_format: Any = "preserve", out: Any = None) -> Any:
-    """A copy of `x`, restrided and cast in one pass. It is the same kind of array as `x`, or `out` itself.
-
-    `out` is any writable view that `x` broadcasts to. Where the two overlap, `x` is read first.
-    """
-    return flip(x, (), dtype=dtype, memory_format=memory_format, out=out)
-
-
-@overload
-def flip(
-    x: Array, dims: IntsLike, *, dtype: Any = None, memory_format: Any = "preserve", out: None = None
-) -> Array: ...
-@overload
-def flip(x: Any, dims: IntsLike, *, dtype: Any = None, memory_format: Any = "preserve", out: Out) -> Out: ...
-def flip(x: Any, dims: IntsLike, *, dtype: Any = None, memory_format: Any = "preserve", out: Any = None) -> Any:
-    """As `copy`, with the `dims` of `x` reversed in the same pass."""
+def into_new(x: Any, dims: Ints, dtype: Any, memory_format: Any) -> Any:
     kind = kinds.kind_of(type(x))
-    source, dims = kind.describe(x, False), as_ints(dims, "dims")
-    if out is None:
-        return _into_new(x, kind, source, dims, dtype, memory_format)
-    return _into_out(source.flipped(dims), dtype, memory_format, out)
+    return _into_new(x, kind, kind.describe(x, False), dims, dtype, memory_format)
 
 
-def contiguous(x: Array, memory_format: Any = "contiguous") -> Array:
-    """`x` itself if it is already in that format, else a copy that is."""
+def into_out(x: Any, dims: Ints, dtype: Any, memory_format: Any, out: Any) -> Any:
+    write(kinds.describe(x).flipped(dims), describe_out(out, dtype, memory_format))
+    return out
+
+
+def contiguous(x: Any, memory_format: Any) -> Any:
     kind = kinds.kind_of(type(x))
     source, name = kind.describe(x, False), formats.as_format(memory_format)
-    result: Array = x if _is_in(source.form, name) else _into_new(x, kind, source, (), None, name)
-    return result
+    return x if _is_in(source.form, name) else _into_new(x, kind, source, (), None, name)
+
+
+def flip_in_place(x: Any, dims: Ints, once_checked: Callable[[], None] = lambda: None) -> None:
+    array = kinds.describe(x)
+    flipped_form(array.form, dims)
+    check_writable(array)
+    once_checked()
+    for plan in plan_flip_in_place(array.placed, dims) if array.form.count else ():
+        executor_for(array.device).run(plan, array, array)
+    note_write(array)
+
+
+def describe_out(out: Any, dtype: Any, memory_format: Any) -> Operand:
+    target = kinds.describe(out)
+    form, (element, name) = target.form, _options(dtype, memory_format)
+    agrees = name == formats.PRESERVE or _is_in(form, name) or not form.count
+    check_out_agrees(form.element, element, None if agrees else name)
+    return target
+
+
+def check_out_agrees(out: Element, wanted: Element | None, other_format: str | None) -> None:
+    if wanted is not None and wanted.name != out.name:
+        raise ValueError(f"dtype {wanted.name} contradicts out, which is {out.name}; leave dtype out")
+    if other_format:
+        raise ValueError(f"memory_format {other_format!r} contradicts the strides of out; leave memory_format out")
 
 
 @lru_cache(CACHE_SIZE)
 def _is_in(form: Form, memory_format: str) -> bool:
     formats.check_format(form.shape, memory_format)
     return formats.is_contiguous(form.shape, form.strides, memory_format)
-
-
-def _into_out(source: Operand, dtype: Any, memory_format: Any, out: Any) -> Any:
-    target = kinds.describe(out)
-    _check_agrees(target.form, *_options(dtype, memory_format))
-    write(source, target)
-    return out
 
 
 def _into_new(x: Any, kind: kinds.Kind, source: Operand, dims: Ints, dtype: Any, memory_format: Any) -> Any:
@@ -92,21 +89,8 @@ def _options(dtype: Any, memory_format: Any) -> tuple[Element | None, str]:
 @lru_cache(CACHE_SIZE)
 def _recipe(source: Form, phase: int, dims: Ints, dtype: Any, memory_format: Any) -> tuple[Form, Plan | None]:
     """The result's form and the plan that fills it, in one look-up: small arrays are bound by the time of this call."""
-    flipped, distance = flipped_form(source, dims)
+    flipped_form(source, dims)
     element, name = _options(dtype, memory_format)
     result = dense_form(source, element or source.element.plain, name)
     check_cast(source.element, result.element)
-    if not result.count:
-        return result, None
-    walk = plan_copy(flipped, result, (phase + distance) % VECTOR_BYTES, 0).walk
-    # Counted from the unflipped array's address, so that the call need not make a flipped view.
-    return result, Plan(walk._replace(source=walk.source._replace(start=walk.source.start + distance)))
-
-
-def _check_agrees(out: Form, element: Element | None, memory_format: str) -> None:
-    if element is not None and element.name != out.element.name:
-        raise ValueError(f"dtype {element.name} contradicts out, which is {out.element.name}; leave dtype out")
-    if memory_format != formats.PRESERVE and not _is_in(out, memory_format) and out.count:
-        raise ValueError(
-            f"memory_format {memory_format!r} contradicts out, whose strides are {out.strides}; leave memory_format out"
-        )
+    return result, plan_copy((source, phase), (result, 0), dims) if result.count else None

@@ -1,6 +1,6 @@
 """`Tensor`, and the functions that make one."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,6 @@ from tritensor._layout import formats, views
 from tritensor._layout.arguments import IntsLike, as_ints, from_varargs
 from tritensor._layout.layout import Ints, check_shape, pack
 from tritensor._ops import equality, moves, pickling
-from tritensor._ops.moves import Array
 from tritensor._ops.transfer import assign
 from tritensor._ops.writing import dense_form, run_copy
 from tritensor._plan.elements import ELEMENTS, Element, check_cast
@@ -22,6 +21,8 @@ from tritensor._plan.forms import form_of
 
 if TYPE_CHECKING:
     import torch as pytorch
+
+Array = TypeVar("Array")
 
 
 class Tensor(Descriptor):
@@ -71,13 +72,18 @@ class Tensor(Descriptor):
 
     def flip(self, *args: IntsLike, dims: IntsLike | None = None) -> Self:
         """A reversed copy, as in torch. `flipped` gives a view."""
-        return moves.flip(self, from_varargs(args, "dims", dims))
+        return cast(Self, moves.into_new(self, from_varargs(args, "dims", dims), None, formats.PRESERVE))
+
+    def flip_(self, *args: IntsLike, dims: IntsLike | None = None) -> Self:
+        """Reverses the data in place, with no full-size temporary."""
+        moves.flip_in_place(self, from_varargs(args, "dims", dims))
+        return self
 
     def clone(self, *, memory_format: Any = "preserve") -> Self:
-        return moves.copy(self, memory_format=memory_format)
+        return cast(Self, moves.into_new(self, (), None, memory_format))
 
     def contiguous(self, memory_format: Any = "contiguous") -> Self:
-        return moves.contiguous(self, memory_format)
+        return cast(Self, moves.contiguous(self, memory_format))
 
     def reshape(self, *args: IntsLike, shape: IntsLike | None = None) -> Self:
         """A view where strides allow one, else a copy."""
@@ -125,7 +131,7 @@ class Tensor(Descriptor):
         assign(source, target)
 
     def equal(self, other: Any, *, equal_nan: bool = False, bitwise: bool = False) -> bool:
-        return equality.equal(self, other, equal_nan=equal_nan, bitwise=bitwise)
+        return cast(bool, equality.equal(self, other, equal_nan, bitwise))
 
     # Export
 

@@ -8,11 +8,11 @@ from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
 from tritensor._executors.selection import executor_for
 from tritensor._layout import formats
+from tritensor._layout.layout import Ints
 from tritensor._layout.overlap import SEARCH_LIMIT, overlaps_itself
 from tritensor._plan.elements import Element, check_cast
 from tritensor._plan.forms import CACHE_SIZE, Form, form_of
 from tritensor._plan.planner import plan_copy
-from tritensor._plan.walk import VECTOR_BYTES
 
 # How hard NumPy may try to prove that two interleaved arrays are apart, before we pay for a temporary.
 _OVERLAP_WORK = 1000
@@ -21,21 +21,23 @@ _OVERLAP_WORK = 1000
 def run_copy(source: Operand, target: Operand) -> None:
     """The two have one shape and one device, and share no memory."""
     if target.form.count:
-        plan = plan_copy(source.form, target.form, source.address % VECTOR_BYTES, target.address % VECTOR_BYTES)
+        plan = plan_copy(source.placed, target.placed)
         executor_for(target.device).run(plan, source, target)
 
 
 def write(source: Operand, target: Operand) -> None:
     """Broadcasts into the caller's memory, as if the whole source were read first."""
-    check_same_device(source, target)
+    check_same_device(source.device, target.device)
     check_write(source, target)
-    broadcast = source.expanded(target.form.shape)
-    if same_elements(broadcast, target):
-        return
-    if may_overlap(source, target):
-        broadcast = packed_copy(source, source.form.element).expanded(target.form.shape)
-    run_copy(broadcast, target)
+    if not same_elements(source.expanded(target.form.shape), target):
+        run_copy(apart_from(target, source), target)
     note_write(target)
+
+
+def apart_from(target: Operand, source: Operand) -> Operand:
+    """The source, broadcast to the target, and copied first if writing the target could change it."""
+    safe = packed_copy(source, source.form.element) if may_overlap(source, target) else source
+    return safe.expanded(target.form.shape)
 
 
 def note_write(target: Operand) -> None:
@@ -56,15 +58,19 @@ def scratch(form: Form, device: str) -> Operand:
 
 
 @lru_cache(CACHE_SIZE)
-def dense_form(like: Form, element: Element, memory_format: str) -> Form:
-    if memory_format == formats.PRESERVE:
+def dense_form(like: Form, element: Element, layout: str | Ints) -> Form:
+    """`layout` is a memory format, or the dims from fastest to slowest."""
+    if layout == formats.PRESERVE:
         return form_of(like.shape, formats.preserved_strides(like.shape, like.strides), element)
-    return form_of(like.shape, formats.format_strides(like.shape, memory_format), element)
+    order = formats.format_order(like.shape, layout) if isinstance(layout, str) else layout
+    if sorted(order) != list(range(len(like.shape))):
+        raise ValueError(f"order {order} must name each dim of shape {like.shape} once")
+    return form_of(like.shape, formats.packed_strides(like.shape, order), element)
 
 
-def check_same_device(first: Operand, second: Operand) -> None:
-    if first.device != second.device:
-        raise ValueError(f"the arrays are on {first.device!r} and {second.device!r}; move one with .to() first")
+def check_same_device(first: str, second: str) -> None:
+    if first != second:
+        raise ValueError(f"the arrays are on {first!r} and {second!r}; move one with .to() first")
 
 
 def check_write(source: Operand, target: Operand) -> None:

@@ -67,6 +67,11 @@ def check_cast(source: Element, target: Element) -> None:
         raise TypeError(f"a cast from {source.name} to {target.name} would drop the imaginary part; take .real first")
 
 
+def working_float(source: Element, target: Element) -> Element:
+    """The dtype that `scale` and `bias` are applied in."""
+    return ELEMENTS["float64"] if "float64" in (source.name, target.name) else FLOAT32
+
+
 def promote(first: Element, second: Element) -> Element:
     """torch's common dtype, with float8 widened to float32 where the two differ."""
     if first.name == second.name:

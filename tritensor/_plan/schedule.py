@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from tritensor._layout.layout import Ints
 from tritensor._plan.indices import Indexer
+from tritensor._plan.tasks import Task
 from tritensor._plan.walk import VECTOR_BYTES, Side, Walk
 
 # These figures are estimates from how an H100 works. None has been timed on a GPU.
@@ -38,6 +40,7 @@ class Problem(NamedTuple):
     indexer: Indexer
     words: bool  # items may be regrouped into wider or narrower ones without changing the result
     setting: Setting
+    task: Task
 
     @property
     def large(self) -> bool:
@@ -81,6 +84,7 @@ class Schedule(NamedTuple):
     source: Side  # where each pointer starts
     target: Side
     vectors: tuple[int, int]  # each pointer is aligned to this many of its items
+    origins: Ints  # where each track starts
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,10 +1,14 @@
-"""A walk visits two layouts in step. Each simplification here keeps the pairs of bytes that it visits."""
+"""A walk visits two layouts in step. Each simplification here keeps the pairs of bytes that it visits.
 
-from collections.abc import Iterable
+It may follow further layouts too, called tracks: those of `scale`, `bias` and `samples`, or the row-major position.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
 
-from tritensor._layout.layout import reach
+from tritensor._layout.layout import Ints, reach
 from tritensor._plan.elements import WORDS, Element
 from tritensor._plan.forms import Form
 
@@ -14,14 +18,23 @@ _LONG_RUN_BYTES = 256
 
 
 class Axis(NamedTuple):
-    """A size, and the stride on each side in that side's items."""
+    """A size, and the stride on each side and track, in its own items."""
 
     size: int
     source: int
     target: int
+    tracks: Ints = ()
+
+    @property
+    def strides(self) -> Ints:
+        return self.source, self.target, *self.tracks
+
+    def stepped(self, step: int, size: int) -> "Axis":
+        """An axis of this size, each of whose steps is `step` of ours."""
+        return Axis(size, self.source * step, self.target * step, tuple(stride * step for stride in self.tracks))
 
     def reversed(self) -> "Axis":
-        return Axis(self.size, -self.source, -self.target)
+        return self.stepped(-1, self.size)
 
 
 class Side(NamedTuple):
@@ -32,6 +45,10 @@ class Side(NamedTuple):
     def moved(self, items: int) -> "Side":
         distance = items * self.element.size
         return Side(self.element, self.start + distance, (self.phase + distance) % VECTOR_BYTES)
+
+    @property
+    def offset(self) -> int:
+        return self.start // self.element.size
 
     def packed(self, items: int) -> "Side":
         """The same start, read as words of this many items."""
@@ -51,6 +68,29 @@ class Walk(NamedTuple):
     axes: tuple[Axis, ...]
     source: Side
     target: Side
+    tracks: tuple[Side, ...] = ()
+
+    def moved(self, axis: Axis, steps: int) -> "Walk":
+        """The same axes, from a start this many steps along one of them."""
+        sides = self.source, self.target, *self.tracks
+        source, target, *tracks = (side.moved(steps * stride) for side, stride in zip(sides, axis.strides, strict=True))
+        return Walk(self.axes, source, target, tuple(tracks))
+
+    def along(self, axes: Iterable[Axis]) -> "Walk":
+        """From the same start. A single element is a walk of one step."""
+        return self._replace(axes=merged(axes) or (Axis(1, 1, 1, (0,) * len(self.tracks)),))
+
+    def part(self, place: int, start: int, size: int) -> "Walk":
+        """Only these steps of one axis."""
+        axis = self.axes[place]
+        return self.moved(axis, start).along((*self.axes[:place], axis._replace(size=size), *self.axes[place + 1 :]))
+
+    def cut(self, place: int, at: int) -> tuple["Walk", "Walk"]:
+        return self.part(place, 0, at), self.part(place, at, self.axes[place].size - at)
+
+    @property
+    def origins(self) -> Ints:
+        return tuple(track.offset for track in self.tracks)
 
     @property
     def items(self) -> int:
@@ -58,9 +98,11 @@ class Walk(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The distance in items between the lowest and highest address, on the side where it is longer."""
-        sizes, *sides = zip(*self.axes, strict=True)
-        return max(high - low for low, high in (reach(sizes, strides) for strides in sides))
+        """The largest offset in items that a kernel may meet. Those of the tracks count from the array's address."""
+        sizes, columns = tuple(axis.size for axis in self.axes), zip(*(axis.strides for axis in self.axes), strict=True)
+        reaches = (reach(sizes, strides) for strides in columns)
+        offsets = 0, 0, *(abs(track.offset) for track in self.tracks)
+        return max(offset + high - low for offset, (low, high) in zip(offsets, reaches, strict=True))
 
     @property
     def item_bytes(self) -> int:
@@ -71,59 +113,64 @@ class Walk(NamedTuple):
         return self.source.element.size + self.target.element.size
 
 
-def walk_over(source: Form, target: Form, source_phase: int, target_phase: int) -> Walk:
-    """The shortest walk over two forms of one shape, in the order of the target's addresses."""
-    first, second = Side(source.element, 0, source_phase), Side(target.element, 0, target_phase)
-    axes = []
-    for axis in map(Axis, source.shape, source.strides, target.strides):
-        # With both strides 0, every step would visit the same pair again.
-        if axis.size == 1 or axis.source == axis.target == 0:
+def walk_over(forms: Sequence[Form], phases: Sequence[int], starts: Sequence[int] = ()) -> Walk:
+    """The shortest walk over a source, a target and any tracks, in the order of the target's addresses.
+
+    The forms have one shape. Each begins `start` bytes from an address that is `phase` modulo VECTOR_BYTES.
+    """
+    source, target, *tracks = (
+        Side(form.element, start, (phase + start) % VECTOR_BYTES)
+        for form, phase, start in zip_longest(forms, phases, starts, fillvalue=0)
+    )
+    walk, axes = Walk((), source, target, tuple(tracks)), []
+    for size, first, second, *others in zip(forms[0].shape, *(form.strides for form in forms), strict=True):
+        axis = Axis(size, first, second, tuple(others))
+        # With every stride 0, each step would visit the same items again.
+        if size == 1 or not any(axis.strides):
             continue
         if (axis.target or axis.source) < 0:
-            first, second = first.moved((axis.size - 1) * axis.source), second.moved((axis.size - 1) * axis.target)
-            axes.append(axis.reversed())
-        else:
-            axes.append(axis)
-    axes.sort(key=lambda axis: (axis.target == 0, axis.target, abs(axis.source)))
-    return Walk(merged(axes), first, second)
+            walk, axis = walk.moved(axis, size - 1), axis.reversed()
+        axes.append(axis)
+    return walk.along(sorted(axes, key=lambda axis: (axis.target == 0, axis.target, abs(axis.source))))
 
 
 def merged(axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    """Neighbours joined wherever the slower one carries on where the faster one ends, on both sides."""
+    """Neighbours joined wherever the slower one carries on where the faster one ends, on every side and track."""
     result: list[Axis] = []
     for axis in axes:
         if axis.size == 1:
             continue
-        if result:
-            size, source, target = result[-1]
-            if (axis.source, axis.target) == (size * source, size * target):
-                result[-1] = Axis(size * axis.size, source, target)
-                continue
-        result.append(axis)
-    return tuple(result) or (Axis(1, 1, 1),)
+        if result and result[-1].stepped(result[-1].size, axis.size) == axis:
+            result[-1] = result[-1]._replace(size=result[-1].size * axis.size)
+        else:
+            result.append(axis)
+    return tuple(result)
 
 
-def folded(walk: Walk) -> Walk:
+def folded(walk: Walk, most_bytes: int = VECTOR_BYTES) -> Walk:
     """The same bytes as the widest words that the inner run and the alignment allow.
 
     Only for walks that do not look at values. A run that fits one word disappears, which uncovers
-    the pattern above it: a transpose of RGBA pixels becomes a transpose of 4-byte items.
+    the pattern above it: a transpose of RGBA pixels becomes a transpose of 4-byte items. A word's
+    place on a track is that of its first item.
     """
     size = walk.source.element.size
     inner, *outer = walk.axes
-    factor = VECTOR_BYTES // size if inner.source == inner.target == 1 else 1
+    factor = max(most_bytes // size, 1) if inner.source == inner.target == 1 else 1
     while factor > 1 and not _divides(walk, factor):
         factor //= 2
     if size * factor < 8 and size * inner.size >= _LONG_RUN_BYTES:
         # Long rows are shifted into whole vectors anyway, and each item size is another compilation.
         factor = 1
     word = WORDS[size * factor]
-    axes = (inner._replace(size=inner.size // factor), *in_units(outer, factor, factor))
-    return Walk(merged(axes), walk.source._replace(element=word), walk.target._replace(element=word))
+    axes = in_units([inner.stepped(factor, inner.size // factor), *outer], factor, factor)
+    return walk._replace(source=walk.source._replace(element=word), target=walk.target._replace(element=word)).along(
+        axes
+    )
 
 
 def in_units(axes: Iterable[Axis], source_unit: int, target_unit: int) -> tuple[Axis, ...]:
-    return tuple(Axis(size, source // source_unit, target // target_unit) for size, source, target in axes)
+    return tuple(axis._replace(source=axis.source // source_unit, target=axis.target // target_unit) for axis in axes)
 
 
 def _divides(walk: Walk, factor: int) -> bool:

@@ -3,8 +3,16 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 from math import isqrt
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tritensor._plan.walk import Axis
+
+# Its dims are a walk's axes, slowest first.
+Array = NDArray[Any]
+Block = tuple[slice, ...]
 
 _BLOCK_BYTES = 512 * 1024
 
@@ -23,7 +31,7 @@ def block_shape(axes: Sequence[Axis], item_bytes: int) -> tuple[int, ...]:
     return tuple(reversed(extents))
 
 
-def blocks(shape: Sequence[int], extents: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+def blocks(shape: Sequence[int], extents: Sequence[int]) -> Iterator[Block]:
     if not extents:
         yield ()
         return
@@ -34,3 +42,17 @@ def blocks(shape: Sequence[int], extents: Sequence[int]) -> Iterator[tuple[slice
     ]
     for start in range(0, shape[0], extents[0]):
         yield from product([slice(start, start + extents[0])], *rest)
+
+
+def positions(shape: Sequence[int], block: Block, origin: int, steps: Sequence[int]) -> NDArray[np.int64]:
+    """Each of a block's offsets on a track."""
+    ranges = (
+        np.arange(*cut.indices(size), dtype=np.int64) * step
+        for size, cut, step in zip(shape, block, steps, strict=True)
+    )
+    return sum(np.ix_(*ranges), np.array(origin, np.int64))
+
+
+def distinct(values: Array) -> Array:
+    """A view with each broadcast dim cut to size 1."""
+    return values[tuple(slice(None if stride else 1) for stride in values.strides)]

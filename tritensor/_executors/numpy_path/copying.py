@@ -7,23 +7,22 @@ it strides across the source, when it runs backwards over narrow items, and in n
 from collections.abc import Callable
 from functools import lru_cache, partial
 from math import prod
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays.dtypes import NUMPY_DTYPES
-from tritensor._executors.numpy_path.blocks import block_shape, blocks
+from tritensor._executors.numpy_path.blocks import Array, block_shape, blocks, distinct
 from tritensor._executors.numpy_path.casts import cast, numpy_casts_alike, resolve
 from tritensor._layout.formats import is_dense
 from tritensor._plan.elements import Element
 from tritensor._plan.forms import CACHE_SIZE
-from tritensor._plan.planner import Plan
+from tritensor._plan.plans import Plan
+from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Axis, Walk
 
-Array = NDArray[Any]
-# Takes the target, then the source. Their dims are the walk's axes, slowest first.
-Move = Callable[[Array, Array], object]
+# Takes the target, then the source, then any terms.
+Move = Callable[..., object]
 
 # Below this, setting up any of the tricks costs more than it saves.
 _FEW_ITEMS = 4096
@@ -36,6 +35,9 @@ def move_for(plan: Plan) -> Move:
     walk = plan.walk
     axes, size = walk.axes, walk.item_bytes
     inner = axes[0]
+    if isinstance(plan.task, Copy) and plan.task.work:
+        move = partial(_apply_terms, walk.source.element, walk.target.element, plan.task)
+        return move if walk.items < _FEW_ITEMS else _in_blocks(axes, size, walk.source.element.size, move)
     if walk.items < _FEW_ITEMS:
         return _assign if plan.moves_words else partial(_convert, walk.source.element, walk.target.element)
     if not plan.moves_words:
@@ -65,22 +67,22 @@ def _in_blocks(axes: tuple[Axis, ...], item_bytes: int, source_bytes: int, move:
     return partial(_blocked, block_shape(axes, item_bytes), move)
 
 
-def _blocked(extents: tuple[int, ...], move: Move, target: Array, source: Array) -> None:
-    for block in blocks(target.shape, extents):
-        move(target[block], source[block])
+def _blocked(extents: tuple[int, ...], move: Move, *arrays: Array) -> None:
+    for block in blocks(arrays[0].shape, extents):
+        move(*[array[block] for array in arrays])
 
 
 def _assign(target: Array, source: Array) -> None:
     target[...] = source
 
 
-def _by_last_index(move: Move, target: Array, source: Array) -> None:
+def _by_last_index(move: Move, *arrays: Array) -> None:
     """Loops over a short last axis here, which gives NumPy the long one before it."""
-    for index in range(target.shape[-1]):
-        move(target[..., index], source[..., index])
+    for index in range(arrays[0].shape[-1]):
+        move(*[array[..., index] for array in arrays])
 
 
-def _staged(order: list[int], move: Move, target: Array, source: Array) -> None:
+def _staged(order: list[int], move: Move, target: Array, source: Array, *terms: Array) -> None:
     """Transposes from a padded copy. Rows far apart evict each other from the cache, above all at a power of two."""
     rows = source.transpose(order)
     length = rows.shape[-1]
@@ -89,7 +91,7 @@ def _staged(order: list[int], move: Move, target: Array, source: Array) -> None:
     pitch = ((length + line - 1) // line | 1) * line if length >= line else length
     copy = np.empty((*rows.shape[:-1], pitch), rows.dtype)[..., :length]
     copy[...] = rows
-    move(target, copy.transpose(np.argsort(order)))
+    move(target, copy.transpose(np.argsort(order)), *terms)
 
 
 def _runs_as_items(move: Move, target: Array, source: Array) -> None:
@@ -115,8 +117,9 @@ def _arrangement(walk: Walk) -> NDArray[np.intp] | None:
     count = prod(axis.size for axis in inner)
     if not inner or inner[0].size > 32 or count > 1024 or (last.source, last.target) != (count, count):
         return None
-    sizes, sources, targets = zip(*reversed(inner), strict=True)
-    if not (is_dense(sizes, sources) and is_dense(sizes, targets)):
+    sizes, sources, targets, tracks = zip(*reversed(inner), strict=True)
+    # `samples` along an inner axis would cut the blocks up.
+    if any(map(any, tracks)) or not (is_dense(sizes, sources) and is_dense(sizes, targets)):
         return None
     offsets: NDArray[np.intp] = np.tensordot(sources, np.indices(sizes), 1).ravel()
     offsets -= offsets.min()
@@ -140,6 +143,19 @@ def _converter(source: Element, target: Element) -> Move:
 
 def _convert(source_element: Element, target_element: Element, target: Array, source: Array) -> None:
     target[...] = resolve(cast(resolve(source, source_element), source_element, target_element), target_element)
+
+
+def _apply_terms(
+    source_element: Element, target_element: Element, task: Copy, target: Array, source: Array, *terms: Array
+) -> None:
+    work = task.work or source_element
+    values = np.empty(target.shape, NUMPY_DTYPES[work.name])
+    _converter(source_element, work)(values, source)
+    for term, given in zip(task.terms, terms, strict=True):
+        element = term.element or work
+        operation = np.multiply if term is task.scale else np.add
+        operation(values, cast(resolve(distinct(given), element), element, work), out=values)
+    _converter(work, target_element)(target, values)
 
 
 def _look_up(source_element: Element, target_element: Element, target: Array, source: Array) -> None:

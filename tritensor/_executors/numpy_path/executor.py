@@ -1,26 +1,66 @@
 """The NumPy executor."""
 
+from typing import Any
+
 import numpy as np
 
+from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._arrays.operand import Operand
 from tritensor._executors.base import Executor
-from tritensor._executors.numpy_path.blocks import block_shape, blocks
-from tritensor._executors.numpy_path.comparison import same
+from tritensor._executors.numpy_path.blocks import Array, block_shape, blocks
+from tritensor._executors.numpy_path.closeness import add_differences
 from tritensor._executors.numpy_path.copying import move_for
-from tritensor._plan.planner import Plan
+from tritensor._executors.numpy_path.equality import same
+from tritensor._executors.numpy_path.hashing import add_sums
+from tritensor._executors.numpy_path.samples import move_wanted
+from tritensor._plan.plans import Plan
+from tritensor._plan.tasks import Compare, Copy, Equal, Fingerprint, Swap
+from tritensor._plan.walk import Walk
 
 
 class NumpyExecutor(Executor):
-    def run(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None = None) -> None:
-        walk, rule = plan.walk, plan.rule
-        shape, source_strides, target_strides = zip(*reversed(walk.axes), strict=True)
-        elements = walk.source.element, walk.target.element
-        first = source.ndarray_at(walk.source.start, shape, source_strides, elements[0])
-        second = target.ndarray_at(walk.target.start, shape, target_strides, elements[1])
+    def run(self, plan: Plan, source: Operand, target: Operand, extras: tuple[Any, ...] = ()) -> None:
+        walk, task = plan.walk, plan.task
+        first, second = _walked(walk, 0, source), _walked(walk, 1, target)
         # Overflow and NaN have defined results here, so they are no cause for a warning.
         with np.errstate(all="ignore"):
-            if rule is None or flag is None:
-                move_for(plan)(second, first)
-            else:
-                cuts = blocks(shape, block_shape(walk.axes, walk.item_bytes))
-                flag.ndarray()[...] = all(same(first[cut], second[cut], elements, rule) for cut in cuts)
+            match task:
+                case Copy():
+                    _copy(plan, task, first, second, extras)
+                case Swap():
+                    _swap(walk, first, second)
+                case Equal():
+                    elements = walk.source.element, walk.target.element
+                    cuts = blocks(first.shape, block_shape(walk.axes, walk.item_bytes))
+                    extras[0].ndarray()[...] = all(same(first[cut], second[cut], elements, task) for cut in cuts)
+                case Compare():
+                    add_differences(walk, task, first, second, extras[0].ndarray(), *extras[1:])
+                case Fingerprint():
+                    add_sums(walk, task, first, extras[0].ndarray())
+        if plan.rest:
+            self.run(plan.rest, source, target, extras)
+
+
+def _walked(walk: Walk, place: int, operand: Operand) -> Array:
+    """The source, the target or a track, with the walk's axes as its dims."""
+    side = (walk.source, walk.target, *walk.tracks)[place]
+    shape, strides = zip(*[(axis.size, axis.strides[place]) for axis in reversed(walk.axes)], strict=True)
+    return operand.ndarray_at(side.start, shape, strides, side.element)
+
+
+def _copy(plan: Plan, task: Copy, source: Array, target: Array, extras: tuple[Any, ...]) -> None:
+    walk, terms = plan.walk, []
+    for term in task.terms:
+        if term.element:
+            terms.append(_walked(walk, 2 + term.track, extras[term.extra]))
+        elif task.work:
+            terms.append(np.broadcast_to(np.array(extras[term.extra], NUMPY_DTYPES[task.work.name]), source.shape))
+    if task.wanted is None:
+        move_for(plan)(target, source, *terms)
+    else:
+        move_wanted(move_for(plan), _walked(walk, -1, extras[-1]), task.wanted, target, source, *terms)
+
+
+def _swap(walk: Walk, first: Array, second: Array) -> None:
+    for block in blocks(first.shape, block_shape(walk.axes, walk.item_bytes)):
+        first[block], second[block] = second[block].copy(), first[block].copy()

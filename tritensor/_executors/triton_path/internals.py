@@ -1,6 +1,7 @@
 """Every use of Triton's private API. Checked on Triton 3.6 to 3.9."""
 
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
@@ -23,17 +25,25 @@ from tritensor._executors.triton_path.launch import Variant
 from tritensor._optional import require
 
 # Called with "load" or "store", the unmasked addresses and the item size. Returns whether to make the access.
+# A load that is not made gives ones.
 Watcher = Callable[[str, NDArray[np.uint64], int], bool]
 
-# The interpreter patches `triton.language` for the whole process, so nothing may compile meanwhile.
-_language_lock = threading.RLock()
+# The interpreter patches `triton.language` for the whole process, so no kernel may be compiled or hashed meanwhile.
+language_lock = threading.RLock()
+# A DataLoader worker must not inherit the patches, or a lock that no thread of its own will release.
+os.register_at_fork(
+    before=language_lock.acquire, after_in_parent=language_lock.release, after_in_child=language_lock.release
+)
 
 _NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 _LARGEST = {"fp8e4nv": 448, "fp8e5": 57344}
 
 
 def compile_variant(variant: Variant, target: GPUTarget) -> Any:
-    """With an explicit signature, so that Triton specialises on nothing that the variant does not name."""
+    """With an explicit signature, so that Triton specialises on nothing that the variant does not name.
+
+    The caller holds `language_lock`.
+    """
     if not isinstance(variant.kernel, JITFunction):
         raise RuntimeError("TRITON_INTERPRET is set, so Triton cannot compile; unset it and use tt.interpret()")
     names = variant.kernel.arg_names
@@ -41,20 +51,19 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
         variant.kernel,
         dict(zip(names, variant.types + ("constexpr",) * len(variant.constants), strict=True)),
         dict(zip(names[len(variant.types) :], variant.constants, strict=True)),
-        {(place,): [["tt.divisibility", alignment]] for place, alignment in enumerate(variant.alignments)},
+        {place: [["tt.divisibility", alignment]] for place, alignment in variant.alignments},
     )
     options = {"num_warps": variant.warps, "enable_fp_fusion": False}
     if target.backend == "cuda":
         # With no limit given, ptxas sometimes spills to reach the next step of occupancy.
         options["maxnreg"] = 128
-    with _language_lock:
-        return triton.compile(source, target=target, options=options)
+    return triton.compile(source, target=target, options=options)
 
 
 def launcher_for(
-    compiled: Any, grid: tuple[int, int, int], index: int, starts: tuple[int, int], fixed: tuple[Any, ...]
-) -> Callable[[int, int, tuple[int, ...]], None]:
-    """A function of two addresses and any further pointers, which launches on GPU `index` and its current stream.
+    compiled: Any, grid: tuple[int, int, int], index: int, starts: tuple[int, ...], fixed: tuple[Any, ...]
+) -> Callable[..., None]:
+    """A function of two addresses and the arguments before `fixed`, which launches on GPU `index`, in its stream.
 
     It is `compiled[grid]`, less the microsecond that that spends on profiler hooks when there are none.
     """
@@ -64,11 +73,11 @@ def launcher_for(
     programs, function, metadata = grid[0], compiled.function, compiled.packed_metadata
     source_start, target_start = starts
 
-    def launch(source: int, target: int, more: tuple[int, ...]) -> None:
+    def launch(source: int, target: int, *more: Any) -> None:
         # Triton launches on the current device, whichever one the memory is on.
         if current_device() != index:
             with require("torch").cuda.device(index):
-                return launch(source, target, more)
+                return launch(source, target, *more)
         stream, source, target = current_stream(index), source + source_start, target + target_start
         if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
             hooked(source, target, *more, *fixed, stream=stream)
@@ -92,7 +101,7 @@ def interpret_programs(
 ) -> None:
     """Runs the chosen programs of a grid on host addresses, typed exactly as `compile_variant` types them."""
     builder = interpreter.interpreter_builder
-    with _language_lock, _interpreted_language(watcher), np.errstate(all="ignore"):
+    with language_lock, _interpreted_language(watcher), np.errstate(all="ignore"):
         typed = _typed(arguments, variant.types)
         builder.set_grid_dim(programs, 1, 1)
         for program in chosen:
@@ -116,29 +125,33 @@ def _as_python(function: Any) -> Any:
 def _interpreted_language(watcher: Watcher) -> Iterator[None]:
     """Triton's interpreter with no environment variable, the hardware's casts, and every access watched."""
     builder = interpreter.interpreter_builder
-    reduce = interpreter.ReduceOps.apply_impl
+    original, reduce = type(builder), interpreter.ReduceOps.apply_impl
 
-    def load(pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
-        return type(builder).create_masked_load(
-            builder, pointers, watched("load", pointers, mask), other, *args, **kwargs
-        )
-
-    def store(pointers: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
-        return type(builder).create_masked_store(
-            builder, pointers, value, watched("store", pointers, mask), *args, **kwargs
-        )
-
-    def watched(kind: str, pointers: Any, mask: Any) -> Any:
+    def allowed(kind: str, pointers: Any, mask: Any) -> bool:
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
-        if watcher(kind, addresses, pointers.get_element_ty().primitive_bitwidth // 8):
-            return mask
-        return interpreter.TensorHandle(np.zeros_like(mask.data), mask.dtype)
+        return watcher(kind, addresses, pointers.get_element_ty().primitive_bitwidth // 8)
+
+    def load(pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
+        if allowed("load", pointers, mask):
+            return original.create_masked_load(builder, pointers, mask, *args, **kwargs)
+        dtype = pointers.get_element_ty()
+        return interpreter.TensorHandle(np.ones(pointers.data.shape, interpreter._get_np_dtype(dtype)), dtype)
+
+    def store(pointers: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> None:
+        if allowed("store", pointers, mask):
+            original.create_masked_store(builder, pointers, value, mask, *args, **kwargs)
+
+    def atomic(operation: Any, pointers: Any, value: Any, mask: Any, *args: Any) -> Any:
+        if allowed("store", pointers, mask):
+            return original.create_atomic_rmw(builder, operation, pointers, value, mask, *args)
+        return value
 
     def fast_reduce(self: Any, inputs: Any) -> Any:
-        # Triton would loop over every element in Python.
-        if self.combine_fn is not tl.standard._or_combine:
+        # Triton would loop over every element in Python for OR, and warn where all are NaN.
+        if self.combine_fn is not tl.standard._or_combine and self.combine_fn is not tl.standard._elementwise_max:
             return reduce(self, inputs)
-        data = np.bitwise_or.reduce(inputs[0].handle.data, axis=self.axis, keepdims=self.keep_dims)
+        function = np.bitwise_or if self.combine_fn is tl.standard._or_combine else np.fmax
+        data = function.reduce(inputs[0].handle.data, axis=self.axis, keepdims=self.keep_dims)
         return self.to_tensor(data, inputs[0].dtype)
 
     with ExitStack() as stack:
@@ -148,11 +161,14 @@ def _interpreted_language(watcher: Watcher) -> Iterator[None]:
         for owner, name, value in (
             (JITFunction, "__call__", lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs)),
             (interpreter.ReduceOps, "apply_impl", fast_reduce),
+            (libdevice, "fast_dividef", lambda dividend, divisor: dividend / divisor),
             (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
             (builder, "cast_impl", _convert),
             (builder, "create_fp_to_fp", _convert),
             (builder, "create_masked_load", load),
             (builder, "create_masked_store", store),
+            (builder, "create_atomic_rmw", atomic),
+            (builder, "create_maxnumf", lambda left, right: builder.binary_op(left, right, np.fmax)),
         ):
             stack.enter_context(patch.object(owner, name, value))
         yield

@@ -1,14 +1,17 @@
 """The kernels run on host memory by Triton's interpreter, with every access checked."""
 
+from functools import reduce
+from operator import getitem
+
 import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays.operand import Operand
-from tritensor._executors.base import KernelExecutor
+from tritensor._executors.base import Extras, KernelExecutor, as_arguments
 from tritensor._executors.triton_path.internals import interpret_programs
 from tritensor._executors.triton_path.launch import launch_for
 from tritensor._executors.triton_path.targets import DEFAULT_TARGET, has_native_float8, named_target
-from tritensor._plan.planner import Plan
+from tritensor._plan.plans import Plan
 from tritensor._plan.schedule import DEFAULT_SETTING, Setting
 
 
@@ -17,14 +20,18 @@ class InterpreterExecutor(KernelExecutor):
         self._native_float8 = has_native_float8(named_target(target))
         self._setting = setting
 
-    def launch(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None) -> None:
+    def launch(self, plan: Plan, source: Operand, target: Operand, extras: Extras) -> None:
         launch = launch_for(plan, self._native_float8, self._setting)
-        arguments = launch.arguments(source.address, target.address, flag.address if flag else None)
-        for pointer, alignment in zip(arguments, launch.variant.alignments, strict=False):
+        arguments = launch.arguments(source.address, target.address, as_arguments(extras))
+        for place, alignment in launch.variant.alignments:
             # The host forgives this, and a GPU would fault.
-            if pointer % alignment:
-                raise RuntimeError(f"the plan claims that address {pointer:#x} is a multiple of {alignment}")
-        allowed = {"load": [source, target, flag] if flag else [source], "store": [flag or target]}
+            if reduce(getitem, place, arguments) % alignment:  # type: ignore[operator]
+                raise RuntimeError(f"the plan wrongly claims that pointer {place} is a multiple of {alignment}")
+        arrays = [extra for extra in extras if isinstance(extra, Operand)]
+        if plan.writes:
+            allowed = {"load": [source, *arrays], "store": [target]}
+        else:
+            allowed = {"load": [source, target, *arrays], "store": arrays}
 
         def check(kind: str, addresses: NDArray[np.uint64], size: int) -> bool:
             outside = addresses

@@ -10,13 +10,13 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 
 from tritensor._arrays.operand import Operand
-from tritensor._executors.base import KernelExecutor
+from tritensor._executors.base import Extras, KernelExecutor
 from tritensor._executors.triton_path import machine_code, tuning
 from tritensor._executors.triton_path.launch import Launch, launch_for
 from tritensor._executors.triton_path.sectors import sector_waste
 from tritensor._executors.triton_path.targets import compiled_for, has_native_float8, target_name
 from tritensor._plan.forms import Form
-from tritensor._plan.planner import Plan
+from tritensor._plan.plans import Plan
 from tritensor._plan.schedule import DEFAULT_SETTING
 
 
@@ -56,16 +56,20 @@ class CompiledLaunch:
             "configuration": schedule.config,
             "grid": f"{self.grid}, {self.compiled.metadata.num_warps} warps a program",
         }
+        if rest := self.launch.rest:
+            lines["other samples"] = f"{rest.pattern}: {rest.reason}"
         lines["sector waste"] = " and ".join(
             f"{waste:.2f} {way}" for waste, way in zip(self.sector_waste, ("reading", "writing"), strict=False)
         )
         # Triton ships no disassembler for AMD, and an older Triton's does not know the newest cards.
         with suppress(KeyError, CalledProcessError):
             code = self.code
-            stores = "only the flag" if self.plan.rule else f"{_either(code.store_bytes)} bytes"
+            stores = f"{_either(code.store_bytes)} bytes" if self.plan.writes else "only the answer"
             lines["accesses"] = f"loads {_either(code.load_bytes)} bytes, stores {stores}"
             lines["registers"] = f"{code.registers}, {'with' if code.spilled else 'no'} spills"
             lines["instruction cost"] = f"{self.instruction_cost:.1f} per 32 bytes"
+            if rest:
+                lines["instruction cost"] += " for both kinds of sample together; most programs do one"
         return "\n".join([self.compiled.name, *(f"  {name:<17}{value}" for name, value in lines.items())])
 
 
@@ -90,7 +94,7 @@ class Recorder(KernelExecutor):
         self._target, self._gpu = target, gpu
         self.report = Report(target_name(target), [])
 
-    def launch(self, plan: Plan, source: Operand, target: Operand, flag: Operand | None) -> None:
+    def launch(self, plan: Plan, source: Operand, target: Operand, extras: Extras) -> None:
         setting = DEFAULT_SETTING if self._gpu is None else tuning.setting_for(plan, self._gpu)
         launch = launch_for(plan, has_native_float8(self._target), setting)
         compiled = compiled_for(launch.variant, self._target)

@@ -5,7 +5,7 @@ from typing import Any
 
 from triton.backends.compiler import GPUTarget
 
-from tritensor._executors.triton_path.internals import compile_variant
+from tritensor._executors.triton_path.internals import compile_variant, language_lock
 from tritensor._executors.triton_path.launch import Variant
 from tritensor._plan.forms import CACHE_SIZE
 
@@ -33,7 +33,12 @@ def has_native_float8(target: GPUTarget) -> bool:
     return bool(target.backend == "cuda" and target.arch >= 90)
 
 
-@lru_cache(CACHE_SIZE)
 def compiled_for(variant: Variant, target: GPUTarget, device: str | None = None) -> Any:
+    with language_lock:
+        return _compiled(variant, target, device)
+
+
+@lru_cache(CACHE_SIZE)
+def _compiled(variant: Variant, target: GPUTarget, device: str | None) -> Any:
     """A compiled kernel binds itself to the device that first runs it, so each device has its own."""
     return compile_variant(variant, target)

@@ -9,7 +9,7 @@ import triton
 from platformdirs import user_cache_path
 
 from tritensor._optional import require
-from tritensor._plan.planner import Plan
+from tritensor._plan.plans import Plan
 from tritensor._plan.schedule import DEFAULT_SETTING, Setting
 
 # Card, Triton version, pattern.
@@ -29,7 +29,7 @@ def pattern_of(plan: Plan) -> str | None:
     accesses = ">".join(
         str(n * side.element.size) for n, side in zip(schedule.vectors, (schedule.source, schedule.target), strict=True)
     )
-    return f"{'equal' if plan.rule else 'copy'} {schedule.pattern} items={items} aligned={accesses}"
+    return f"{plan.task.kernel} {schedule.pattern} items={items} aligned={accesses}"
 
 
 def key_of(pattern: str, index: int) -> Key:

@@ -21,4 +21,5 @@ def propose(problem: Problem) -> Schedule:
         source=walk.source,
         target=walk.target,
         vectors=(1, 1),
+        origins=walk.origins,
     )

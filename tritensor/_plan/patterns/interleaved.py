@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple
 
+from tritensor._layout.layout import Ints
 from tritensor._plan.schedule import Problem, Schedule, ceil_div, power_of_two
 from tritensor._plan.walk import Axis, in_units, merged
 
@@ -45,6 +46,10 @@ class _Image(NamedTuple):
         backwards = min(self.channel.source, 0) * (self.channel.size - 1) if self.packed_source else 0
         return min(self.pixel.source, 0) * (pixels - 1) + backwards
 
+    def track_steps(self, problem: Problem) -> tuple[Ints, ...]:
+        """From channel to channel, then from pixel to pixel."""
+        return problem.indexer.steps((*self.channel.tracks, *self.pixel.tracks))
+
     def config(self, problem: Problem, pixels: int, source_vector: int) -> Interleaved:
         pixel, channel, _ = self
         lanes = problem.lanes(pixels * channel.size, halved=pixels * channel.size * problem.walk.item_bytes > 32)
@@ -83,6 +88,15 @@ def propose_by_pixel(problem: Problem) -> Schedule | None:
     return image and _aligned(problem, image, 1, 1)
 
 
+def propose_symmetric(problem: Problem) -> Schedule | None:
+    """Only where both sides are the same aligned groups of pixels, so that the two can change places."""
+    image = _find_image(problem)
+    if image is None or not image.packed_target:
+        return None
+    longest = min(problem.vector, _MOST_ITEMS // power_of_two(image.channel.size))
+    return next(filter(None, (_aligned(problem, image, n, n) for n in (longest, min(longest, 4), 1))), None)
+
+
 def _aligned(problem: Problem, image: _Image, pixels: int, read: int) -> Schedule | None:
     walk, (pixel, channel, outer) = problem.walk, image
     source = walk.source.moved(image.group_start(pixels))
@@ -92,7 +106,7 @@ def _aligned(problem: Problem, image: _Image, pixels: int, read: int) -> Schedul
         and (read == 1 or abs(pixel.source) in (1, channel.size))
     ):
         return None
-    groups = Axis(pixel.size // pixels, pixel.source * pixels, pixel.target * pixels)
+    groups = pixel.stepped(pixels, pixel.size // pixels)
     count, config = walk.items // (pixels * channel.size), image.config(problem, pixels, read)
     return Schedule(
         pattern="interleaved",
@@ -102,11 +116,13 @@ def _aligned(problem: Problem, image: _Image, pixels: int, read: int) -> Schedul
             count,
             problem.indexer.locator(merged(in_units([groups, *outer], read, pixels))),
             (channel.source // read, channel.target // pixels),
+            *image.track_steps(problem),
         ),
         blocks=ceil_div(count, config.lanes),
         source=source,
         target=walk.target,
         vectors=(read, pixels),
+        origins=walk.origins,
     )
 
 
@@ -129,11 +145,13 @@ def _ragged(problem: Problem, image: _Image, pixels: int) -> Schedule | None:
             (leftover, skip, image.group_start(pixels), pow(pixel.target, -1, pixels)),
             problem.indexer.locator(outer),
             (channel.source, channel.target),
+            *image.track_steps(problem),
         ),
         blocks=ceil_div(count, config.lanes),
         source=walk.source,
         target=walk.target.moved(-skip),
         vectors=(1, pixels),
+        origins=walk.origins,
     )
 
 
@@ -150,7 +168,7 @@ def _find_image(problem: Problem) -> _Image | None:
         return _Image(pixel, first, outer) if planar_source or packed_source else None
     if 1 < abs(first.source) <= most_channels and first.size > 8:
         # With no channel axis this is a short step, as in x[..., ::2].
-        channel = next((axis for axis in rest if abs(axis.source) == 1), Axis(1, 0, 0))
+        channel = next((axis for axis in rest if abs(axis.source) == 1), first.stepped(0, 1))
         if channel.size <= abs(first.source):
             return _Image(first, channel, [axis for axis in rest if axis is not channel])
     return None

@@ -52,9 +52,11 @@ def _propose(problem: Problem, edges: int) -> Schedule | None:
             leftover,
             (source_skip, target_skip),
             problem.indexer.locator(outer),
+            *problem.indexer.steps(row.tracks),
         ),
         blocks=ceil_div(count, lanes),
         source=walk.source.moved(-source_skip),
         target=walk.target.moved(-target_skip),
         vectors=(vector, vector),
+        origins=walk.origins,
     )

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from tritensor._layout.formats import is_contiguous
+from tritensor._layout.layout import Ints
 from tritensor._plan.schedule import Problem, Schedule, ceil_div
-from tritensor._plan.walk import Axis, in_units, merged
+from tritensor._plan.tasks import Compare, Fingerprint, Swap
+from tritensor._plan.walk import Walk, in_units, merged
 
 _DIRECTIONS = {1: "read forwards", -1: "read backwards", 0: "one item broadcast along it"}
 
@@ -16,6 +18,8 @@ class Rows:
     step: int  # of the source within a vector: 1, -1, or 0 for a broadcast
     pack: int  # above 1, the items are 4-byte words of this many smaller ones
     dense_target: bool
+    whole: bool  # no block is cut short
+    track_units: Ints  # above 1 for a track that is whole aligned vectors too, and counts those
 
 
 def propose(problem: Problem) -> Schedule | None:
@@ -37,18 +41,36 @@ def _in_vectors(problem: Problem, vector: int) -> Schedule | None:
     ):
         return None
 
-    axes = merged([Axis(row.size // vector, row.source, 1), *in_units(outer, read, vector)])
+    units = tuple(vector if _runs_in_vectors(walk, track, vector) else 1 for track in range(len(walk.tracks)))
+    by_vector = in_units([row.stepped(vector, row.size // vector), *outer], read, vector)
+    axes = merged(axis._replace(tracks=_divided(axis.tracks, units)) for axis in by_vector)
     full_block = problem.short_rows or (problem.large and vector == problem.vector)
     count, lanes = walk.items // vector, problem.lanes(vector, halved=not full_block)
-    sizes, _, strides = zip(*reversed(axes), strict=True)
-    pack = problem.items_per_word if step < 0 else 1
+    dense_target = is_contiguous(tuple(axis.size for axis in axes[::-1]), tuple(axis.target for axis in axes[::-1]))
+    # In a swap the sides change places, and a dense target is no dense source.
+    dense_target &= not isinstance(problem.task, Swap)
+    task, pack = problem.task, problem.items_per_word if step < 0 else 1
+    if isinstance(task, Compare) and task.paired and step and units[0] > 1:
+        pack = 2
+    # Only the reductions are short enough of instructions to be worth another compilation.
+    whole = isinstance(task, Compare | Fingerprint) and problem.large and count % lanes == 0
     return Schedule(
         pattern="rows",
         reason=f"the target's fastest axis is whole aligned vectors, with the source {_DIRECTIONS[row.source]}",
-        config=Rows(lanes, vector // pack, step, pack, is_contiguous(sizes, strides)),
-        geometry=(count, problem.indexer.locator(axes)),
+        config=Rows(lanes, vector // pack, step, pack, dense_target, whole, units),
+        geometry=(count, problem.indexer.locator(axes), *problem.indexer.steps(row.tracks)),
         blocks=ceil_div(count, lanes),
         source=source.packed(pack),
         target=walk.target.packed(pack),
         vectors=(read // pack, vector // pack),
+        origins=_divided(walk.origins, units),
     )
+
+
+def _runs_in_vectors(walk: Walk, track: int, vector: int) -> bool:
+    side, (step, *outer) = walk.tracks[track], (axis.tracks[track] for axis in walk.axes)
+    return step == 1 and side.fits(vector, (side.offset, *outer))
+
+
+def _divided(numbers: Ints, units: Ints) -> Ints:
+    return tuple(number // unit for number, unit in zip(numbers, units, strict=True))

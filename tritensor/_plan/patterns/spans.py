@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tritensor._layout.formats import is_dense
 from tritensor._plan.schedule import LINE_BYTES, Problem, Schedule, ceil_div
-from tritensor._plan.walk import Axis, Walk, in_units, merged
+from tritensor._plan.walk import Walk, in_units, merged
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Spans:
     room: int  # items set aside for one span
     source_vector: int  # above 1 where a span is a stretch of the source too, and is rearranged on the chip
     target_vector: int
+    cut_short: bool  # a track runs along a row whose last span is not whole
 
 
 class _Cut(NamedTuple):
@@ -72,7 +73,7 @@ def _schedule(problem: Problem, cut: _Cut, stretch: bool) -> Schedule:
     walk, indexer = problem.walk, problem.indexer
     whole, (split, *outer) = walk.axes[: cut.axes], walk.axes[cut.axes :]
     read, lowest = cut.vector if stretch else 1, _lowest(walk, cut)
-    across = Axis(ceil_div(split.size, cut.repeats), split.source * cut.repeats, cut.unit * cut.repeats)
+    across = split.stepped(cut.repeats, ceil_div(split.size, cut.repeats))
     # Spans that are neighbours in the source go to one block. The kernel finds `across` among them to mask its end.
     order = sorted([across, *outer], key=lambda axis: abs(axis.source))
     faster = prod(axis.size for axis in order[: order.index(across)])
@@ -86,7 +87,7 @@ def _schedule(problem: Problem, cut: _Cut, stretch: bool) -> Schedule:
     return Schedule(
         pattern="spans",
         reason=f"the target repeats one arrangement every {cut.unit} items" + (", within its source" * stretch),
-        config=Spans(spans, cut.room, read, cut.vector),
+        config=Spans(spans, cut.room, read, cut.vector, any(split.tracks) and split.size % cut.repeats > 0),
         geometry=(
             count,
             (across.target // cut.vector, cut.unit * split.size // cut.vector),
@@ -99,6 +100,7 @@ def _schedule(problem: Problem, cut: _Cut, stretch: bool) -> Schedule:
         source=walk.source.moved(lowest),
         target=walk.target,
         vectors=(read, cut.vector),
+        origins=walk.origins,
     )
 
 
@@ -111,7 +113,7 @@ def _lowest(walk: Walk, cut: _Cut) -> int:
 
 
 def _is_stretch(walk: Walk, cut: _Cut) -> bool:
-    sizes, strides, _ = zip(*walk.axes[: cut.axes], strict=True)
+    sizes, strides, *_ = zip(*walk.axes[: cut.axes], strict=True)
     split, *outer = walk.axes[cut.axes :]
     return (
         split.source == cut.unit

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 from tritensor._plan.schedule import LINE_BYTES, Problem, Schedule, ceil_div
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
@@ -36,14 +37,13 @@ def _propose(problem: Problem, least_fill: float) -> Schedule | None:
     fastest = min((axis for axis in walk.axes if axis.source), key=lambda axis: abs(axis.source), default=None)
     if fastest is None or abs(walk.axes[0].source) <= abs(fastest.source) or not fastest.target:
         return None
-    source, target = walk.source, walk.target
     down, across, outer = _runs(walk, fastest)
 
     # Reading a reversed run from its far end only negates a stride of the target, which is free.
     for place, axis in enumerate(across):
         if axis.source < 0:
-            source, target = source.moved((axis.size - 1) * axis.source), target.moved((axis.size - 1) * axis.target)
-            across[place] = axis.reversed()
+            walk, across[place] = walk.moved(axis, axis.size - 1), axis.reversed()
+    source, target = walk.source, walk.target
 
     rows, columns = prod(axis.size for axis in down), prod(axis.size for axis in across)
     stepped = across[0].source != 1, down[0].target != 1
@@ -65,7 +65,7 @@ def _propose(problem: Problem, least_fill: float) -> Schedule | None:
         return None
     whole = aligned and problem.large and rows % height == 0 == columns % width
 
-    def locator(axes: list[Axis]) -> tuple[tuple[int, ...], ...]:
+    def locator(axes: list[Axis]) -> tuple[tuple[Any, ...], ...]:
         return indexer.locator(merged(in_units(axes, read, written)))
 
     return Schedule(
@@ -81,6 +81,7 @@ def _propose(problem: Problem, least_fill: float) -> Schedule | None:
         source=source.packed(pack),
         target=target.packed(pack),
         vectors=(read // pack, written // pack),
+        origins=walk.origins,
     )
 
 

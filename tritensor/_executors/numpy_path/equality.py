@@ -8,30 +8,30 @@ from numpy.typing import NDArray
 from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._executors.numpy_path.casts import cast, resolve
 from tritensor._plan.elements import BITS, Element
-from tritensor._plan.planner import Rule
+from tritensor._plan.tasks import Equal
 
 
-def same(first: NDArray[Any], second: NDArray[Any], elements: tuple[Element, Element], rule: Rule) -> bool:
-    common = rule.common
-    if not rule.packed:
+def same(first: NDArray[Any], second: NDArray[Any], elements: tuple[Element, Element], task: Equal) -> bool:
+    common = task.common
+    if not task.packed:
         first, second = resolve(first, elements[0]), resolve(second, elements[1])
         if common is not BITS:
             first, second = cast(first, elements[0], common), cast(second, elements[1], common)
-    if rule.alias:
+    if task.alias:
         return not _has_nan(first, common)
     if common.has_nan and common.size >= 4:
-        return _same_floats(_unpacked(first, common.name), _unpacked(second, common.name), rule.equal_nan)
+        return _same_floats(_unpacked(first, common.name), _unpacked(second, common.name), task.equal_nan)
 
     # NumPy compares narrow floats slowly, and equal bits nearly always settle the question.
     word = f"u{min(first.itemsize, 8)}"
     if np.array_equal(_unpacked(first, word), _unpacked(second, word)):
-        return rule.equal_nan or not common.has_nan or not _has_nan(first, common)
+        return task.equal_nan or not common.has_nan or not _has_nan(first, common)
     if common.kind == "bool":
         return np.array_equal(_unpacked(first, "u1") != 0, _unpacked(second, "u1") != 0)
     return common.has_nan and _same_floats(
         _unpacked(first, common.name).astype(np.float32),
         _unpacked(second, common.name).astype(np.float32),
-        rule.equal_nan,
+        task.equal_nan,
     )
 
 

@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from tritensor._api.comparing import compare, equal, fingerprint
+from tritensor._api.moves import contiguous, copy, flip, flip_
+from tritensor._api.routing import needs_operators
+from tritensor._arrays import kinds
 from tritensor._arrays.devices import has_gpu
 from tritensor._executors.selection import using
-from tritensor._ops.equality import equal
-from tritensor._ops.moves import contiguous, copy, flip
 from tritensor._optional import require
 
 if TYPE_CHECKING:
     from tritensor._executors.triton_path.report import Report
 
-_EXPLAINED = (flip, copy, contiguous, equal)
+_EXPLAINED = (flip, flip_, copy, contiguous, equal, compare, fingerprint)
 
 
 @contextmanager
@@ -43,5 +45,13 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
     else:
         recorder = report.Recorder(targets.named_target(targets.DEFAULT_TARGET if target is None else target))
     with using(recorder, recorder):
-        function(*args, **kwargs)
+        function(*map(_in_memory, args), **{name: _in_memory(value) for name, value in kwargs.items()})
     return recorder.report
+
+
+def _in_memory(argument: Any) -> Any:
+    """An operator would hide the launches, and no gradient is at stake here."""
+    if needs_operators(argument):
+        argument = argument.detach()
+        kinds.describe(argument)
+    return argument

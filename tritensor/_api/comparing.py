@@ -1,0 +1,91 @@
+"""`equal`, `compare`, `compare_state`, `assert_close` and `fingerprint`."""
+
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from tritensor._api.routing import are_tensors, needs_operators
+from tritensor._arrays import kinds
+from tritensor._layout.arguments import as_int
+from tritensor._ops import comparison, equality, fingerprints, state_comparison, states
+from tritensor._ops.reports import Comparison, StateComparison
+
+Out = TypeVar("Out")
+
+
+@overload
+def equal(a: Any, b: Any, *, equal_nan: bool = False, bitwise: bool = False, out: None = None) -> bool: ...
+@overload
+def equal(a: Any, b: Any, *, equal_nan: bool = False, bitwise: bool = False, out: Out) -> Out: ...
+def equal(a: Any, b: Any, *, equal_nan: bool = False, bitwise: bool = False, out: Any = None) -> Any:
+    """Whether `a` and `b` have one shape and equal values, as `torch.equal`, in one pass that stops early.
+
+    NaN equals nothing unless `equal_nan`. `bitwise` asks for the same dtype and the same bits.
+    `out`, a 0-d bool array on the same device, takes the answer with no host synchronisation.
+    """
+    if (needs_operators(a) or needs_operators(b) or needs_operators(out)) and are_tensors(a, out) and kinds.is_torch(b):
+        from tritensor._torch import calls
+
+        return calls.equal(a, b, equal_nan, bitwise, out)
+    return equality.equal(a, b, equal_nan, bitwise, out)
+
+
+def compare(actual: Any, expected: Any, *, rtol: float = 0.0, atol: float = 0.0, equal_nan: bool = False) -> Comparison:
+    """How many elements differ, the first that does, and the largest errors, in one pass with no temporary.
+
+    A pair is close if it is equal, or if both are finite and `|actual - expected| <= atol + rtol * |expected|`.
+    """
+    return comparison.compare(actual, expected, rtol, atol, equal_nan)
+
+
+def compare_state(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    equal_nan: bool = False,
+    check_dtype: bool = True,
+) -> StateComparison:
+    """As `compare`, for each leaf of two states, such as a model's or an optimizer's `state_dict()`, on any devices."""
+    tolerances = state_comparison.fixed_tolerances(rtol, atol)
+    return state_comparison.compare_state(actual, expected, tolerances, equal_nan, check_dtype)
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_dtype: bool = True,
+) -> None:
+    """Raises an AssertionError that says what differs between two arrays or two states.
+
+    The default tolerances are those of `torch.testing` for each leaf's dtype.
+    """
+    __tracebackhide__ = True
+    if (rtol is None) != (atol is None):
+        raise ValueError(f"rtol is {rtol!r} and atol is {atol!r}; as in torch.testing, give both or neither")
+    tolerances = state_comparison.default_tolerances if rtol is None else state_comparison.fixed_tolerances(rtol, atol)
+    report = state_comparison.compare_state(actual, expected, tolerances, equal_nan, check_dtype)
+    if not report:
+        raise AssertionError(str(report))
+
+
+def fingerprint(x: Any, *, version: int = 1) -> str:
+    """A short string that depends on the dtypes, shapes, bits and order of an array or a state, and on nothing else.
+
+    It finds accidents, and is no cryptographic hash. On a DTensor it is a collective.
+    """
+    if as_int(version, "version") != fingerprints.VERSION:
+        raise ValueError(f"fingerprint version {version} is unknown; use {fingerprints.VERSION}, or upgrade tritensor")
+    if not (states.is_nest(x) or kinds.is_array(x) or isinstance(x, np.generic)):
+        raise TypeError(f"cannot fingerprint a {type(x).__name__}; pass an array, or a mapping or list of them")
+    leaves = states.leaves_of(x)
+    if any(map(kinds.is_dtensor, leaves.values())):
+        from tritensor._torch import collectives
+
+        return fingerprints.as_text(collectives.whole_summaries(leaves), states.is_nest(x))
+    return fingerprints.as_text(fingerprints.summarise(leaves), states.is_nest(x))

@@ -1,0 +1,135 @@
+"""`copy`, `flip`, `flip_` and `contiguous`."""
+
+from typing import Any, TypeVar, overload
+
+from tritensor._api.routing import are_tensors, needs_operators
+from tritensor._arrays import kinds
+from tritensor._layout.arguments import IntsLike, as_ints
+from tritensor._layout.formats import as_format
+from tritensor._layout.layout import Ints
+from tritensor._ops import fusion, moves
+
+Array = TypeVar("Array")
+Out = TypeVar("Out")
+
+
+@overload
+def copy(
+    x: Array,
+    *,
+    dtype: Any = None,
+    memory_format: Any = "preserve",
+    scale: Any = None,
+    bias: Any = None,
+    out: None = None,
+) -> Array: ...
+@overload
+def copy(
+    x: Any, *, dtype: Any = None, memory_format: Any = "preserve", scale: Any = None, bias: Any = None, out: Out
+) -> Out: ...
+def copy(
+    x: Any, *, dtype: Any = None, memory_format: Any = "preserve", scale: Any = None, bias: Any = None, out: Any = None
+) -> Any:
+    """`x * scale + bias`, restrided and cast in one pass. It is the same kind of array as `x`, or `out` itself.
+
+    `scale` and `bias` are numbers, or arrays that broadcast to the result. `out` is any writable view that `x`
+    broadcasts to. Where it overlaps an input, the input is read first.
+    """
+    return flip(x, (), dtype=dtype, memory_format=memory_format, scale=scale, bias=bias, out=out)
+
+
+@overload
+def flip(
+    x: Array,
+    dims: IntsLike,
+    *,
+    dtype: Any = None,
+    memory_format: Any = "preserve",
+    scale: Any = None,
+    bias: Any = None,
+    samples: Any = None,
+    out: None = None,
+) -> Array: ...
+@overload
+def flip(
+    x: Any,
+    dims: IntsLike,
+    *,
+    dtype: Any = None,
+    memory_format: Any = "preserve",
+    scale: Any = None,
+    bias: Any = None,
+    samples: Any = None,
+    out: Out,
+) -> Out: ...
+def flip(
+    x: Any,
+    dims: IntsLike,
+    *,
+    dtype: Any = None,
+    memory_format: Any = "preserve",
+    scale: Any = None,
+    bias: Any = None,
+    samples: Any = None,
+    out: Any = None,
+) -> Any:
+    """As `copy`, with the `dims` of `x` reversed in the same pass.
+
+    `samples`, a bool array of length `x.shape[0]`, chooses which samples are flipped. The rest are copied.
+    """
+    dims = as_ints(dims, "dims")
+    plain = scale is None and bias is None and samples is None
+    if plain and out is None and not needs_operators(x):
+        return moves.into_new(x, dims, dtype, memory_format)
+    if any(needs_operators(value) for value in (x, scale, bias, samples, out) if value is not None) and are_tensors(
+        x, out
+    ):
+        return _through_operators(x, dims, dtype, memory_format, scale, bias, samples, out)
+    if plain:
+        return moves.into_out(x, dims, dtype, memory_format, out)
+    return fusion.flip(x, dims, dtype, memory_format, scale, bias, samples, out)
+
+
+def flip_(x: Array, dims: IntsLike) -> Array:
+    """Reverses `dims` of `x` in place, with no full-size temporary, and returns `x`."""
+    dims = as_ints(dims, "dims")
+    if not needs_operators(x):
+        moves.flip_in_place(x, dims)
+    else:
+        _operator_calls(x).flip_in_place(x, dims)
+    return x
+
+
+def contiguous(x: Array, memory_format: Any = "contiguous") -> Array:
+    """`x` itself if it is already in that format, else a copy that is."""
+    result: Array
+    if not needs_operators(x):
+        result = moves.contiguous(x, memory_format)
+    else:
+        from tritensor._torch import calls
+
+        result = x if calls.is_in(x, as_format(memory_format)) else copy(x, memory_format=memory_format)  # type: ignore[arg-type]
+    return result
+
+
+def _through_operators(
+    x: Any, dims: Ints, dtype: Any, memory_format: Any, scale: Any, bias: Any, samples: Any, out: Any
+) -> Any:
+    from tritensor._torch import calls
+
+    request = calls.request_for(x, dims, dtype, memory_format, scale, bias, samples, out)
+    module = _operator_calls(x, out, *request.tensors)
+    if out is None:
+        return module.move(x, request)
+    module.move_out(x, request, out)
+    return out
+
+
+def _operator_calls(*tensors: Any) -> Any:
+    if any(kinds.is_dtensor(tensor) for tensor in tensors):
+        from tritensor._torch import dtensors
+
+        return dtensors
+    from tritensor._torch import calls
+
+    return calls

@@ -1,0 +1,101 @@
+"""Every use of torch's private API. Checked on torch 2.11 to 2.14."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+# An autograd.Function that records one level of torch.func and no more, as torch's own operators do.
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+
+_PLAIN = torch.Tensor, torch.nn.Parameter
+# Subclasses with which torch itself stands in for a plain tensor.
+_STAND_INS = {
+    "torch._subclasses.fake_tensor": "FakeTensor",
+    "torch._subclasses.functional_tensor": "FunctionalTensor",
+    "torch.distributed._functional_collectives": "AsyncCollectiveTensor",
+}
+
+
+def is_followed(tensor: torch.Tensor) -> bool:
+    """Whether torch may need to see an op on this tensor, so that going straight to its memory would be wrong."""
+    return (
+        type(tensor) not in _PLAIN
+        or (tensor.requires_grad and torch.is_grad_enabled())
+        or tensor.is_meta
+        or forward_ad._current_level >= 0
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
+
+
+def is_recorded(tensor: torch.Tensor) -> bool:
+    """By autograd, in either mode."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent(tensor)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def is_known_type(cls: type) -> bool:
+    return cls in _PLAIN or _STAND_INS.get(cls.__module__) == cls.__name__
+
+
+def is_eager(tensor: torch.Tensor) -> bool:
+    """Whether it has memory, and nothing but backward-mode autograd follows it."""
+    return not (torch.compiler.is_compiling() or has_tangent(tensor) or is_followed(tensor.detach()))
+
+
+def is_leaf_or_view_of_one(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+
+
+def transforms_active() -> bool:
+    return _are_functorch_transforms_active()
+
+
+def arrived(tensor: Any) -> Any:
+    """The result of a functional collective, once it is there. Any other tensor is itself."""
+    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def has_data_dependent_sizes(tensor: torch.Tensor) -> bool:
+    shapes = sys.modules.get("torch.fx.experimental.symbolic_shapes")
+    return shapes is not None and bool(shapes.has_free_unbacked_symbols(tensor))
+
+
+def autograd_kernel(operator: Any, function: Any) -> Callable[..., Any]:
+    """The operator's kernel for the Autograd key. `function.forward` gets the rest of the dispatch as a first argument.
+
+    `torch.library.register_autograd` would silently give zeros in forward mode, and fail in `torch.func.grad`.
+    """
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def below(*arguments: Any) -> Any:
+            # A Function turns both modes off, but an outer level of torch.func still needs them.
+            with (
+                torch.set_grad_enabled(modes[0]),
+                forward_ad._set_fwd_grad_enabled(modes[1]),
+                torch._C._AutoDispatchBelowAutograd(),
+            ):
+                return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+        if not any(isinstance(argument, torch.Tensor) and is_recorded(argument) for argument in arguments):
+            return below(*arguments)
+        with enable_single_level_autograd_function():
+            return function.apply(below, *arguments)
+
+    return kernel
+
+
+def forward_mode() -> Any:
+    """A context that turns forward mode back on."""
+    return forward_ad._set_fwd_grad_enabled(True)

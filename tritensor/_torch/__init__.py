@@ -1,0 +1,1 @@
+"""The ops as torch operators, for autograd, tracing and DTensors. Importing anything below here imports torch."""

@@ -1,0 +1,154 @@
+"""Fingerprints across processes. Ranks exchange a few numbers for each leaf, and never a tensor."""
+
+from collections.abc import Callable, Mapping
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from tritensor._arrays import kinds
+from tritensor._arrays.torch_internals import arrived
+from tritensor._ops.fingerprints import Runs, Shard, Summary, summarise
+from tritensor._ops.states import leaves_of, naming
+
+Result = TypeVar("Result")
+
+
+class Held(NamedTuple):
+    """What one rank has of one leaf."""
+
+    summary: Summary
+    runs: Runs | None  # None for all of it
+    count: int = 0  # of the whole array's elements
+
+
+def whole_summaries(leaves: Mapping[str, Any]) -> dict[str, Summary]:
+    """A collective over each DTensor's mesh, which adds up its shards."""
+    meshes = {name: leaves[name].device_mesh for name in sorted(leaves) if kinds.is_dtensor(leaves[name])}
+    if any(mesh.get_coordinate() is None for mesh in meshes.values()):
+        raise ValueError(f"rank {dist.get_rank()} is not in a DTensor's mesh; fingerprint it only on ranks that are")
+    # An error must reach every rank, or the others would wait for ever.
+    outcome = _attempt(lambda: summarise(_with_shards(leaves)))
+    for mesh in dict.fromkeys(meshes.values()):
+        for axis in range(mesh.ndim):
+            names = [
+                name for name in meshes if meshes[name] == mesh and not leaves[name].placements[axis].is_replicate()
+            ]
+            ours = outcome if isinstance(outcome, Exception) else {name: outcome[name] for name in names}
+            everyone = _gather(ours, mesh.get_group(axis))
+            outcome = _first_error(everyone) or _attempt(lambda: outcome | _added(everyone))  # noqa: B023
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def diverged(state: Any, group: Any) -> list[str]:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ValueError("there is no process group; call torch.distributed.init_process_group first")
+    if dist.get_rank(group) < 0:
+        raise ValueError(f"rank {dist.get_rank()} is not in this group; call diverged only on ranks that are")
+    everyone = _gather(_attempt(lambda: _held(state)), group)
+    if error := _first_error(everyone):
+        raise error
+    names = sorted({name for theirs in everyone for name in theirs})
+    return [name for name in names if not _agree([theirs.get(name) for theirs in everyone])]
+
+
+def _held(state: Any) -> dict[str, Held]:
+    leaves = _with_shards(leaves_of(state))
+    found = {name: Held(summary, None) for name, summary in summarise(leaves).items()}
+    for name, leaf in leaves.items():
+        if isinstance(leaf, Shard) and leaf.whole != tuple(leaf.array.shape):
+            found[name] = Held(found[name].summary, leaf.runs, prod(leaf.whole))
+    return found
+
+
+def _agree(copies: list[Held | None]) -> bool:
+    """Ranks that hold the same part must hold the same values, and the parts must add up to any whole."""
+    parts: dict[Runs | None, Summary] = {}
+    for held in copies:
+        if held is None or parts.setdefault(held.runs, held.summary) != held.summary:
+            return False
+    if len({summary.header for summary in parts.values()}) > 1:
+        return False
+    covered = sum(prod(sum(map(len, along)) for along in runs) for runs in parts if runs is not None)
+    whole = parts.pop(None, None)
+    if whole is None or not parts or covered != max(held.count for held in copies if held):
+        return True
+    first, *others = parts.values()
+    return first.plus(others) == whole
+
+
+def _added(everyone: list[dict[str, Summary]]) -> dict[str, Summary]:
+    first, *others = everyone
+    for theirs in others:
+        if unlike := {(name, each.header) for name, each in first.items()} ^ {
+            (name, each.header) for name, each in theirs.items()
+        }:
+            raise ValueError(
+                f"ranks disagree on the DTensor {min(unlike)[0]!r}; tritensor.distributed.diverged lists all"
+            )
+    return {name: summary.plus(theirs[name] for theirs in others) for name, summary in first.items()}
+
+
+def _with_shards(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    found = dict(leaves)
+    for name, leaf in leaves.items():
+        if kinds.is_dtensor(leaf):
+            with naming(name), torch.no_grad():
+                found[name] = _shard(leaf)
+    return found
+
+
+def _shard(x: Any) -> Shard:
+    runs, coordinate = [[range(size)] for size in x.shape], x.device_mesh.get_coordinate()
+    local = arrived(x.to_local())
+    if coordinate is None:
+        return Shard(local, tuple(x.shape), ((),) * max(x.ndim, 1))
+    for axis, place in enumerate(x.placements):
+        if place.is_partial():
+            raise ValueError(f"a DTensor placed as {place} has no values yet; redistribute it first")
+        if not place.is_replicate():
+            # A strided shard takes its chunk from each of several pieces.
+            pieces = int(getattr(place, "split_factor", 1))
+            chunks = (_chunk(runs[place.dim], pieces, piece) for piece in range(pieces))
+            runs[place.dim] = [
+                run for each in chunks for run in _chunk(each, x.device_mesh.size(axis), coordinate[axis])
+            ]
+    expected = tuple(sum(map(len, along)) for along in runs)
+    if expected != tuple(local.shape):
+        raise ValueError(
+            f"this rank's shard has shape {tuple(local.shape)}, but placements {x.placements} of shape "
+            f"{tuple(x.shape)} give it {expected}; split uneven shards as torch.chunk does"
+        )
+    return Shard(local, tuple(x.shape), tuple(map(tuple, runs)))
+
+
+def _chunk(runs: list[range], chunks: int, chosen: int) -> list[range]:
+    """As `torch.chunk`, of the runs laid end to end."""
+    length = -(-sum(map(len, runs)) // chunks)
+    start, taken = chosen * length, []
+    for run in runs:
+        taken.append(run[max(start, 0) : max(start + length, 0)])
+        start -= len(run)
+    return [run for run in taken if run]
+
+
+def _attempt(work: Callable[[], Result]) -> Result | Exception:
+    try:
+        return work()
+    except Exception as error:
+        # A plain class, so that every rank can unpickle it.
+        kind = next((kind for kind in (TypeError, ValueError) if isinstance(error, kind)), RuntimeError)
+        return kind(f"on rank {dist.get_rank()}: {error}")
+
+
+def _gather(ours: Any, group: Any) -> list[Any]:
+    everyone = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, ours, group)
+    return everyone
+
+
+def _first_error(everyone: list[Any]) -> Exception | None:
+    return next((outcome for outcome in everyone if isinstance(outcome, Exception)), None)
