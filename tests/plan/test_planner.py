@@ -31,7 +31,7 @@ def byte_pairs(axes, starts, size):
 def test_simplifying_keeps_the_pairs_of_bytes(axes, phase):
     shape, source, target = (tuple(axis[k] for axis in axes) for k in range(3))
     element = ELEMENTS["int16"]
-    walk = walk_over([form_of(shape, source, element), form_of(shape, target, element)], [phase, 0])
+    walk = walk_over([(form_of(shape, source, element), phase), (form_of(shape, target, element), 0)])
     for simpler in (walk, folded(walk)):
         starts = simpler.source.start, simpler.target.start
         assert byte_pairs(simpler.axes, starts, simpler.source.element.size) == byte_pairs(axes, (0, 0), 2)

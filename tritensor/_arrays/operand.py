@@ -11,7 +11,7 @@ from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS, WORDS, Element
 from tritensor._plan.forms import Form, expanded_form, flipped_form, form_of
-from tritensor._plan.walk import VECTOR_BYTES
+from tritensor._plan.walk import VECTOR_BYTES, Placed
 
 
 @dataclass(slots=True)
@@ -23,7 +23,7 @@ class Operand:
     writable: bool = True
 
     @property
-    def placed(self) -> tuple[Form, int]:
+    def placed(self) -> Placed:
         """What the planner needs to know."""
         return self.form, self.address % VECTOR_BYTES
 

@@ -19,7 +19,7 @@ class Facts(NamedTuple):
 def as_number(name: str, term: Any) -> float:
     if isinstance(term, Real) or (isinstance(term, np.generic) and np.can_cast(term.dtype, np.float64)):
         try:
-            return float(term)  # type: ignore[arg-type]
+            return float(term)
         except OverflowError:
             raise ValueError(f"{name} is beyond the range of float64; pass math.inf if that is meant") from None
     if isinstance(term, Complex):

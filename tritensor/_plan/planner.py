@@ -1,7 +1,4 @@
-"""The planner's entry points, one for each op. The forms given to one have the same shape, with elements.
-
-A phase is an address modulo 16.
-"""
+"""The planner's entry points, one for each op. The forms given to one have the same shape, with elements."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -10,13 +7,11 @@ from math import gcd
 from tritensor._layout.formats import CONTIGUOUS, format_strides
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import BITS, ELEMENTS, WORDS, check_cast, promote, working_float
-from tritensor._plan.forms import CACHE_SIZE, Form, flipped_form, form_of
+from tritensor._plan.forms import CACHE_SIZE, flipped_form, form_of
 from tritensor._plan.plans import Plan
 from tritensor._plan.tasks import Compare, Copy, Equal, Fingerprint, Swap, Term
-from tritensor._plan.walk import VECTOR_BYTES, Walk, folded, walk_over
+from tritensor._plan.walk import VECTOR_BYTES, Placed, Walk, folded, walk_over
 
-# An array's form and phase.
-Placed = tuple[Form, int]
 # In place of an array for a term that is one number. Its value is no part of the plan.
 NUMBER = "number"
 
@@ -36,16 +31,16 @@ def plan_copy(
     A gradient needs `terms_follow_source`, which flips them along with the source.
     """
     check_cast(source[0].element, target[0].element)
-    arrays, terms = [source, target], []
+    arrays, terms = [source, target], list[Term | None]()
     for given in (scale, bias):
         extra = sum(term is not None for term in terms)
         if isinstance(given, tuple):
             terms.append(Term(extra, given[0].element, len(arrays) - 2))
             arrays.append(given)
         else:
-            terms.append(given and Term(extra))
+            terms.append(Term(extra) if given else None)
     work = working_float(source[0].element, target[0].element) if scale or bias else None
-    task = Copy(*terms, work)
+    task = Copy(terms[0], terms[1], work)
     turned = [0, *range(2, len(arrays))] if terms_follow_source else [0]
     if samples is None:
         return _copy_plan(_walk_flipped(arrays, turned, dims), task)
@@ -63,7 +58,7 @@ def _walk_flipped(arrays: list[Placed], turned: list[int], dims: Ints) -> Walk:
     forms, distances = zip(
         *(flipped_form(form, dims if place in turned else ()) for place, (form, _) in enumerate(arrays)), strict=True
     )
-    return walk_over(forms, [phase for _, phase in arrays], distances)
+    return walk_over([(form, phase) for form, (_, phase) in zip(forms, arrays, strict=True)], distances)
 
 
 @lru_cache(CACHE_SIZE)
@@ -84,7 +79,7 @@ def plan_flip_in_place(array: Placed, dims: Ints) -> tuple[Plan, ...]:
 @lru_cache(CACHE_SIZE)
 def plan_equal(first: Placed, second: Placed, equal_nan: bool, bitwise: bool, alias: bool) -> Plan:
     """With `bitwise` the two have one dtype; with `alias` they are the same elements."""
-    walk = walk_over(*zip(first, second, strict=True))
+    walk = walk_over([first, second])
     source, target = walk.source.element, walk.target.element
     common = BITS if bitwise else promote(source, target)
     equal_nan = equal_nan and common.has_nan
@@ -106,16 +101,16 @@ def plan_compare(actual: Placed, expected: Placed, equal_nan: bool) -> Plan:
         integers=len(exact) == 2 and any(element.size == 8 for element in exact),
         paired=elements[0] if elements[0] is elements[1] is ELEMENTS["bfloat16"] else None,
     )
-    return Plan(walk_over(*zip(actual, expected, (positions, 0), strict=True)), task)
+    return Plan(walk_over([actual, expected, (positions, 0)]), task)
 
 
 @lru_cache(CACHE_SIZE)
 def plan_fingerprint(array: Placed, whole: Ints, corner: Ints) -> tuple[Plan, ...]:
     """The array is the box that starts at index `corner` of one whose shape is `whole`."""
-    (form, phase), element = array, array[0].element
+    form, element = array[0], array[0].element
     strides = tuple(stride * element.size for stride in format_strides(whole, CONTIGUOUS))
     origin = sum(index * stride for index, stride in zip(corner, strides, strict=True))
-    walk = walk_over((form, form, form_of(form.shape, strides, WORDS[1])), (phase, phase, 0), (0, 0, origin))
+    walk = walk_over([array, array, (form_of(form.shape, strides, WORDS[1]), 0)], (0, 0, origin))
     task = Fingerprint(element.kind == "bool")
     if element is not element.plain:
         return (Plan(walk, task),)

@@ -8,7 +8,7 @@ from tritensor._plan.block_sizes import doublings_for
 from tritensor._plan.indices import indexer_for
 from tritensor._plan.patterns import general, interleaved, ragged, rows, spans, tiles
 from tritensor._plan.schedule import DEFAULT_SETTING, Problem, Schedule, Setting
-from tritensor._plan.tasks import PLAIN_COPY, Compare, Copy, Equal, Fingerprint, Swap, Task
+from tritensor._plan.tasks import PLAIN_COPY, Copy, Equal, Fingerprint, Swap, Task
 from tritensor._plan.walk import VECTOR_BYTES, Walk
 
 # In order of preference. The general pattern takes what is left.

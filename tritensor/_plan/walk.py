@@ -4,7 +4,6 @@ It may follow further layouts too, called tracks: those of `scale`, `bias` and `
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
 
@@ -15,6 +14,9 @@ from tritensor._plan.forms import Form
 # The widest access that a GPU thread can make, and so the only alignment that matters.
 VECTOR_BYTES = 16
 _LONG_RUN_BYTES = 256
+
+# An array's form and phase, which is its address modulo VECTOR_BYTES.
+Placed = tuple[Form, int]
 
 
 class Axis(NamedTuple):
@@ -113,17 +115,17 @@ class Walk(NamedTuple):
         return self.source.element.size + self.target.element.size
 
 
-def walk_over(forms: Sequence[Form], phases: Sequence[int], starts: Sequence[int] = ()) -> Walk:
+def walk_over(arrays: Sequence[Placed], starts: Sequence[int] = ()) -> Walk:
     """The shortest walk over a source, a target and any tracks, in the order of the target's addresses.
 
-    The forms have one shape. Each begins `start` bytes from an address that is `phase` modulo VECTOR_BYTES.
+    They have one shape, and each begins its `start` in bytes from its address.
     """
     source, target, *tracks = (
         Side(form.element, start, (phase + start) % VECTOR_BYTES)
-        for form, phase, start in zip_longest(forms, phases, starts, fillvalue=0)
+        for (form, phase), start in zip(arrays, starts or [0] * len(arrays), strict=True)
     )
     walk, axes = Walk((), source, target, tuple(tracks)), []
-    for size, first, second, *others in zip(forms[0].shape, *(form.strides for form in forms), strict=True):
+    for size, first, second, *others in zip(arrays[0][0].shape, *(form.strides for form, _ in arrays), strict=True):
         axis = Axis(size, first, second, tuple(others))
         # With every stride 0, each step would visit the same items again.
         if size == 1 or not any(axis.strides):

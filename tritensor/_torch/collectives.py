@@ -1,6 +1,7 @@
 """Fingerprints across processes. Ranks exchange a few numbers for each leaf, and never a tensor."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +21,7 @@ class Held(NamedTuple):
 
     summary: Summary
     runs: Runs | None  # None for all of it
-    count: int = 0  # of the whole array's elements
+    numel: int = 0  # of the whole array
 
 
 def whole_summaries(leaves: Mapping[str, Any]) -> dict[str, Summary]:
@@ -37,7 +38,7 @@ def whole_summaries(leaves: Mapping[str, Any]) -> dict[str, Summary]:
             ]
             ours = outcome if isinstance(outcome, Exception) else {name: outcome[name] for name in names}
             everyone = _gather(ours, mesh.get_group(axis))
-            outcome = _first_error(everyone) or _attempt(lambda: outcome | _added(everyone))  # noqa: B023
+            outcome = _first_error(everyone) or _attempt(partial(_with_sums, outcome, everyone))
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
@@ -74,13 +75,13 @@ def _agree(copies: list[Held | None]) -> bool:
         return False
     covered = sum(prod(sum(map(len, along)) for along in runs) for runs in parts if runs is not None)
     whole = parts.pop(None, None)
-    if whole is None or not parts or covered != max(held.count for held in copies if held):
+    if whole is None or not parts or covered != max(held.numel for held in copies if held):
         return True
     first, *others = parts.values()
     return first.plus(others) == whole
 
 
-def _added(everyone: list[dict[str, Summary]]) -> dict[str, Summary]:
+def _with_sums(ours: Any, everyone: list[dict[str, Summary]]) -> dict[str, Summary]:
     first, *others = everyone
     for theirs in others:
         if unlike := {(name, each.header) for name, each in first.items()} ^ {
@@ -89,7 +90,7 @@ def _added(everyone: list[dict[str, Summary]]) -> dict[str, Summary]:
             raise ValueError(
                 f"ranks disagree on the DTensor {min(unlike)[0]!r}; tritensor.distributed.diverged lists all"
             )
-    return {name: summary.plus(theirs[name] for theirs in others) for name, summary in first.items()}
+    return dict(ours) | {name: summary.plus(theirs[name] for theirs in others) for name, summary in first.items()}
 
 
 def _with_shards(leaves: Mapping[str, Any]) -> dict[str, Any]:

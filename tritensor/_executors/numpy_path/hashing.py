@@ -18,7 +18,7 @@ def add_sums(walk: Walk, task: Fingerprint, values: Array, totals: Array) -> Non
             walk = walk.moved(axis, axis.size - 1)
     axes = walk.axes[::-1]
     order = sorted(range(len(axes)), key=lambda dim: -abs(axes[dim].tracks[0]))
-    values = np.flip(values, [dim for dim, axis in enumerate(axes) if axis.tracks[0] < 0]).transpose(order)
+    values = np.flip(values, tuple(dim for dim, axis in enumerate(axes) if axis.tracks[0] < 0)).transpose(order)
     steps = [abs(axes[dim].tracks[0]) for dim in order]
     for block in blocks(values.shape, block_shape([axes[dim] for dim in reversed(order)], values.itemsize)):
         items = np.ascontiguousarray(resolve(values[block], walk.source.element))

@@ -1,0 +1,149 @@
+"""`compare_state` and `assert_close`."""
+
+import copy
+import math
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+
+import tritensor as tt
+from tests.helpers import DTYPES
+
+
+def checkpoint(device):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(5, 3, device=device)).square().sum().backward()
+    optimizer.step()
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3])
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
+
+
+def test_a_real_checkpoint(path):
+    expected = checkpoint(path.device)
+    actual = copy.deepcopy(expected)
+    assert tt.compare_state(actual, expected)
+    assert tt.assert_close(actual, expected) is None
+    assert tt.fingerprint(actual) == tt.fingerprint(expected)
+
+    actual["model"]["0.weight"][2, 1] += 0.5
+    actual["model"]["0.bias"] = actual["model"]["0.bias"].half()
+    actual["optimizer"]["state"][1]["exp_avg"] = torch.zeros(2)
+    actual["optimizer"]["param_groups"][0]["lr"] = 0.01
+    actual["epoch"] = 3
+    del actual["model"]["1.running_var"]
+    report = tt.compare_state(actual, expected)
+    assert not report
+    assert report.differences == {
+        "model.0.weight": "values",
+        "model.0.bias": "dtype",
+        "optimizer.state.1.exp_avg": "shape",
+        "optimizer.param_groups.0.lr": "values",
+    }
+    assert (report.missing, report.unexpected) == (["model.1.running_var"], ["epoch"])
+    assert report.comparisons["model.0.weight"].first_index == (2, 1)
+    for text in ("6 of", "first at (2, 1)", "0.01, expected 0.001", "float16, expected float32", "(2,), expected (4,)"):
+        assert text in str(report)
+    assert "model.0.bias" not in tt.compare_state(actual, expected, check_dtype=False, atol=1e-3).differences
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "options", "kind"),
+    [
+        (None, None, {}, None),
+        (None, 0, {}, "values"),
+        ("a", b"a", {}, "values"),
+        ("a", np.str_("a"), {}, None),
+        ("a", torch.zeros(2), {}, "values"),
+        (2**80, 2**80 + 1, {}, "values"),
+        (2**80, 2**80, {}, None),
+        (0.1, 0.1001, {"rtol": 0.01}, None),
+        (math.nan, math.nan, {}, "values"),
+        (math.nan, math.nan, {"equal_nan": True}, None),
+        (1, 1.0, {}, "dtype"),
+        (1, torch.tensor(1.0), {"check_dtype": False}, None),
+        (np.float32(1), torch.tensor(1.0), {}, None),
+    ],
+)
+def test_plain_leaves(actual, expected, options, kind):
+    assert tt.compare_state({"x": actual}, {"x": expected}, **options).differences.get("x") == kind
+
+
+def test_the_report_stays_short():
+    actual, expected = ({f"layer[{k}].:smile:{'w' * 500}": np.full(2, side) for k in range(3000)} for side in (0, 1))
+    report = tt.compare_state(actual | dict.fromkeys(range(900)), expected | {"[bold]b": 1})
+    assert len(report.differences) == 3000
+    assert len(str(report).splitlines()) < 25
+    assert len(str(report)) < 5000
+    assert len(repr(report)) < 500
+    assert "2,992 more" in str(report)
+    assert "[bold]b" in str(report)
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if "float8" not in dtype and dtype[0] != "u"])
+@pytest.mark.parametrize("error", [1e-8, 3e-7, 5e-6, 2e-5, 1e-3, 3e-3, 1e-2, 3e-2, 1])
+def test_default_tolerances_are_torchs(dtype, error):
+    def passes(check):
+        try:
+            check(*(torch.tensor([x], dtype=torch.float64).to(getattr(torch, dtype)) for x in (1 - error, 1)))
+        except AssertionError:
+            return False
+        return True
+
+    assert passes(tt.assert_close) == passes(torch.testing.assert_close)
+
+
+def test_assert_close_says_what_differs():
+    x = torch.ones(2, 3)
+    for other, message in (
+        (x * 2, r"Different values: 6 of 6 .* first at \(0, 0\).*rtol 1.3e-06"),
+        (x.T, r"Different shape: \(2, 3\), expected \(3, 2\)"),
+        (x.half(), "Different dtype: float32, expected float16"),
+        ({"x": x}, "x +missing"),
+    ):
+        with pytest.raises(AssertionError, match=message):
+            tt.assert_close(x, other)
+    tt.assert_close(x + 5e-4, x.half().numpy(), check_dtype=False)
+    with pytest.raises(ValueError, match="both or neither"):
+        tt.assert_close(x, x, rtol=0.1)
+
+
+def circular():
+    state = {"a": [0]}
+    state["a"].append(state)
+    return state
+
+
+@pytest.mark.parametrize("function", [tt.compare_state, tt.assert_close, lambda state, _: tt.fingerprint(state)])
+@pytest.mark.parametrize(
+    ("state", "error", "message"),
+    [
+        (circular(), ValueError, "itself at 'a.1'"),
+        ({"a": {"b": 1}, "a.b": 2}, ValueError, "two leaves are named 'a.b'"),
+        ({1: 1, "1": 1}, ValueError, "two leaves are named '1'"),
+        ({"a": [{1}]}, TypeError, "leaf 'a.0' is a set"),
+        ({"a": np.array(["x"])}, TypeError, "leaf 'a': unsupported dtype"),
+        ({"a": torch.eye(2).to_sparse()}, TypeError, "leaf 'a': a torch.sparse_coo"),
+        ({"a": torch.ones(1, device="meta")}, ValueError, "leaf 'a': device 'meta'"),
+        ({"state": {torch.ones(1): 1}}, TypeError, "key in 'state' is a Tensor"),
+        (torch.nn.Linear(1, 1), TypeError, "Linear"),
+    ],
+)
+def test_bad_states(function, state, error, message):
+    with pytest.raises(error, match=message):
+        function(state, state)
+
+
+def test_tolerances_are_checked_with_nothing_to_compare():
+    with pytest.raises(ValueError, match="atol is -1"):
+        tt.compare_state({}, {}, atol=-1)
+
+
+def test_shared_and_deep_nests_are_fine():
+    shared, deep = [np.ones(2)], 1
+    for _ in range(5000):
+        deep = [deep]
+    assert tt.compare_state(OrderedDict(b=shared, a=shared, c=deep), {"a": (np.ones(2),), "b": shared, "c": deep})
