@@ -1,7 +1,11 @@
-"""Casts against CPU torch, and against plain Python where torch leaves the result undefined."""
+"""Casts against CPU torch, and against plain Python where torch leaves the result undefined.
+
+Every path must give the bits of that one reference, and so those of the other paths.
+"""
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -12,59 +16,78 @@ from tritensor._executors.selection import using
 from tritensor._executors.triton_path.interpreter import InterpreterExecutor
 
 
+# Stored mantissa bits, and the exponents of the smallest and the largest normal number.
+FORMATS = {
+    "float8_e4m3fn": (3, -6, 8),
+    "float8_e5m2": (2, -14, 15),
+    "float16": (10, -14, 15),
+    "bfloat16": (7, -126, 127),
+    "float32": (23, -126, 127),
+}
+
+
+def every_value(dtype):
+    size = np_dtype(dtype).itemsize
+    return np.arange(256**size, dtype=f"uint{8 * size}").view(np_dtype(dtype))
+
+
+def integer_edges(dtype):
+    """Each power of two, and each float's first two ties above it and last one below, with their neighbours."""
+    points = {0, 464}  # 464 is the tie just above float8_e4m3fn's largest number.
+    for power in range(65):
+        points.add(2**power)
+        for mantissa in (2, 3, 7, 10, 23, 52):
+            half = 2**power >> (mantissa + 1)
+            points |= {2**power + half, 2**power + 3 * half, 2 ** (power + 1) - half}
+    limits = np.iinfo(dtype)
+    values = {sign * point + step for point in points for sign in (1, -1) for step in (-1, 0, 1)}
+    return np.array(sorted(value for value in values if limits.min <= value <= limits.max), dtype)
+
+
+def float_edges(dtype):
+    """The limits of every dtype, and ties of every narrower float where it underflows, is near 1 and overflows."""
+    points = [0, 0.5, 1, 1.5, *(2.0**bits - less for bits in (7, 8, 15, 16, 31, 32, 63, 64) for less in (0, 1))]
+    points += [2.0**bits + 1 for bits in (7, 15, 31)]
+    for mantissa, lowest, highest in FORMATS.values():
+        count = 2 ** (mantissa + 1)
+        points += [halves * 2.0**lowest / count for halves in (1, 2, 3, 5, count - 1)]
+        for power in (lowest, 0, highest):
+            points += [(1 + halves / count) * 2.0**power for halves in (0, 1, 3, count - 3, count - 2, count - 1)]
+    limits = ml_dtypes.finfo(np_dtype(dtype))
+    return with_neighbours([*points, limits.smallest_subnormal, limits.max, math.inf, math.nan], dtype)
+
+
+def with_neighbours(points, dtype):
+    """Both signs of each point and of the floats beside it: in `dtype`, and in float32, which narrow casts pass."""
+    with np.errstate(all="ignore"):
+        groups = []
+        for kind in dict.fromkeys([dtype, "float32"]):
+            nearest = np.array(points, np.float64).astype(np_dtype(kind))
+            bits = nearest.view(f"uint{8 * nearest.itemsize}")
+            groups += [near.view(nearest.dtype).astype(np_dtype(dtype)) for near in (bits - 1, bits, bits + 1)]
+        values = np.concatenate(groups)
+        return np.concatenate([values, -values])
+
+
+def ties_of(narrow, dtype):
+    """The midpoint of every two neighbouring values of a narrow float, and the floats beside it."""
+    with np.errstate(all="ignore"):
+        values = every_value(narrow).astype(np.float64)
+    steps = np.unique(np.abs(values[np.isfinite(values)]))
+    return with_neighbours((steps[1:] + steps[:-1]) / 2, dtype)
+
+
 def samples(dtype):
-    """Every 8-bit value; of wider dtypes, random bits and the neighbours of every tie and limit."""
+    """Every 8-bit value; of wider dtypes, random bits and the neighbours of ties and limits."""
     size = np_dtype(dtype).itemsize
     if size == 1:
-        return np.arange(256, dtype=np.uint8).view(np_dtype(dtype))
+        return every_value(dtype)
     if dtype in COMPLEX:
         parts = samples(f"float{4 * size}")
         pairs = np.stack([parts, np.roll(parts, 7)], axis=1)
-        pairs[::3, 0] = pairs[::5, 1] = 0
-        return pairs.view(dtype).reshape(-1)
-    if dtype in INTEGERS:
-        ties = [
-            2**k + 2**j + d for k in range(63) for j in (k - 8, k - 11, k - 24, k - 53, 0) if j >= 0 for d in (-1, 0, 1)
-        ]
-        edges = np.array([0, *ties, *(-tie for tie in ties)]).astype(dtype)
-    else:
-        steps = [1, 1 + 2**-3, 1 + 2**-4, 1 + 3 * 2**-4, 1 + 2**-8, 1 + 2**-11, 1.5, 1.75, 1.8125, 1.875, 2 - 2**-11]
-        powers = [
-            -149,
-            -134,
-            -133,
-            -126,
-            -25,
-            -24,
-            -17,
-            -16,
-            -15,
-            -14,
-            -10,
-            -9,
-            -7,
-            -6,
-            -1,
-            0,
-            7,
-            8,
-            15,
-            16,
-            31,
-            32,
-            63,
-            64,
-            127,
-        ]
-        near = [
-            step * 2.0**power * nudge
-            for step in steps
-            for power in powers
-            for nudge in (1, 1 + 2**-23, 1 - 2**-24, 1 + 2**-40)
-        ]
-        values = np.array([0, math.inf, math.nan, *near])
-        with np.errstate(all="ignore"):
-            edges = np.concatenate([values, -values]).astype(np_dtype(dtype))
+        lone = np.stack([parts, np.zeros_like(parts)], axis=1)
+        return np.concatenate([pairs, lone, lone[:, ::-1]]).view(dtype).reshape(-1)
+    edges = integer_edges(dtype) if dtype in INTEGERS else float_edges(dtype)
     return np.concatenate([edges, random_bits(512, dtype)])
 
 
@@ -96,20 +119,27 @@ def test_every_pair_of_dtypes(path, size_class, source):
         assert_same_values(tt.copy(x, dtype=target), reference(values, target))
 
 
-@pytest.mark.parametrize("source", ["float16", "bfloat16"])
-@pytest.mark.parametrize("target", ["float8_e4m3fn", "float8_e5m2", "float32", "int16"])
-def test_every_16_bit_float(path, source, target):
-    values = np.arange(2**16, dtype=np.uint16).view(np_dtype(source))
+@pytest.mark.parametrize("source", ["int16", "uint16", "float16", "bfloat16"])
+def test_every_16_bit_value_to_every_dtype(path, source):
+    values = every_value(source)
+    x = path.torch(values)
+    for target in targets_of(source):
+        assert_same_values(tt.copy(x, dtype=target), reference(values, target))
+
+
+@pytest.mark.parametrize("source", ["float32", "float64"])
+@pytest.mark.parametrize("target", FLOATS[:4])
+def test_every_tie_of_a_narrow_float(path, source, target):
+    values = ties_of(target, source)
     assert_same_values(tt.copy(path.torch(values), dtype=target), reference(values, target))
 
 
-@pytest.mark.parametrize(
-    ("source", "target"), [("float32", "float8_e4m3fn"), ("float8_e4m3fn", "float32"), ("float32", "float8_e5m2")]
-)
-def test_float8_on_a_card_that_lacks_it(source, target):
-    values = samples(source)
+@pytest.mark.parametrize("float8", FLOATS[:2])
+def test_float8_on_a_card_that_lacks_it(float8):
+    wide = np.concatenate([samples("float32"), ties_of(float8, "float32")])
     with using(InterpreterExecutor("sm_80")):
-        assert_same_values(tt.copy(values, dtype=target), reference(values, target))
+        for values, target in ((wide, float8), (samples(float8), "float32")):
+            assert_same_values(tt.copy(values, dtype=target), reference(values, target))
 
 
 @pytest.mark.parametrize("target", ["float32", "int8"])

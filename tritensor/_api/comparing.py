@@ -4,11 +4,12 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from tritensor._api.routing import are_tensors, needs_operators
+from tritensor._api.routing import are_tensors, is_followed
 from tritensor._arrays import kinds
 from tritensor._layout.arguments import as_int
 from tritensor._ops import comparison, equality, fingerprints, state_comparison, states
 from tritensor._ops.reports import Comparison, StateComparison
+from tritensor._ops.untraced import untraced
 
 Out = TypeVar("Out")
 
@@ -23,13 +24,19 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False, bitwise: bool = False, out
     NaN equals nothing unless `equal_nan`. `bitwise` asks for the same dtype and the same bits.
     `out`, a 0-d bool array on the same device, takes the answer with no host synchronisation.
     """
-    if (needs_operators(a) or needs_operators(b) or needs_operators(out)) and are_tensors(a, out) and kinds.is_torch(b):
+    if not (is_followed(a) or is_followed(b) or (out is not None and is_followed(out))):
+        return equality.equal(a, b, equal_nan, bitwise, out)
+    if are_tensors(a, out) and kinds.is_torch(b):
         from tritensor._torch import calls
 
         return calls.equal(a, b, equal_nan, bitwise, out)
-    return equality.equal(a, b, equal_nan, bitwise, out)
+    return _equal_in_memory(a, b, equal_nan, bitwise, out)
 
 
+_equal_in_memory = untraced(equality.equal)
+
+
+@untraced
 def compare(actual: Any, expected: Any, *, rtol: float = 0.0, atol: float = 0.0, equal_nan: bool = False) -> Comparison:
     """How many elements differ, the first that does, and the largest errors, in one pass with no temporary.
 
@@ -38,6 +45,7 @@ def compare(actual: Any, expected: Any, *, rtol: float = 0.0, atol: float = 0.0,
     return comparison.compare(actual, expected, rtol, atol, equal_nan)
 
 
+@untraced
 def compare_state(
     actual: Any,
     expected: Any,
@@ -52,6 +60,7 @@ def compare_state(
     return state_comparison.compare_state(actual, expected, tolerances, equal_nan, check_dtype)
 
 
+@untraced
 def assert_close(
     actual: Any,
     expected: Any,
@@ -74,6 +83,7 @@ def assert_close(
         raise AssertionError(str(report))
 
 
+@untraced
 def fingerprint(x: Any, *, version: int = 1) -> str:
     """A short string that depends on the dtypes, shapes, bits and order of an array or a state, and on nothing else.
 

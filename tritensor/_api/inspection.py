@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tritensor._api.comparing import compare, equal, fingerprint
 from tritensor._api.moves import contiguous, copy, flip, flip_
-from tritensor._api.routing import needs_operators
+from tritensor._api.routing import is_followed
 from tritensor._arrays import kinds
 from tritensor._arrays.devices import has_gpu
 from tritensor._executors.selection import using
@@ -51,7 +51,7 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
 
 def _in_memory(argument: Any) -> Any:
     """An operator would hide the launches, and no gradient is at stake here."""
-    if needs_operators(argument):
+    if kinds.is_torch(argument) and is_followed(argument):
         argument = argument.detach()
         kinds.describe(argument)
     return argument

@@ -1,13 +1,14 @@
 """`copy`, `flip`, `flip_` and `contiguous`."""
 
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
-from tritensor._api.routing import are_tensors, needs_operators
+from tritensor._api.routing import are_tensors, is_followed, is_proxy, record
 from tritensor._arrays import kinds
 from tritensor._layout.arguments import IntsLike, as_ints
 from tritensor._layout.formats import as_format
 from tritensor._layout.layout import Ints
 from tritensor._ops import fusion, moves
+from tritensor._ops.untraced import untraced
 
 Array = TypeVar("Array")
 Out = TypeVar("Out")
@@ -77,39 +78,54 @@ def flip(
 
     `samples`, a bool array of length `x.shape[0]`, chooses which samples are flipped. The rest are copied.
     """
-    dims = as_ints(dims, "dims")
-    plain = scale is None and bias is None and samples is None
-    if plain and out is None and not needs_operators(x):
-        return moves.into_new(x, dims, dtype, memory_format)
-    if any(needs_operators(value) for value in (x, scale, bias, samples, out) if value is not None) and are_tensors(
-        x, out
-    ):
-        return _through_operators(x, dims, dtype, memory_format, scale, bias, samples, out)
-    if plain:
-        return moves.into_out(x, dims, dtype, memory_format, out)
-    return fusion.flip(x, dims, dtype, memory_format, scale, bias, samples, out)
+    plain, followed = scale is None and bias is None and samples is None, is_followed(x)
+    if plain and not followed:
+        if out is None:
+            return moves.into_new(x, as_ints(dims, "dims"), dtype, memory_format)
+        if not is_followed(out):
+            return moves.into_out(x, as_ints(dims, "dims"), dtype, memory_format, out)
+    if followed and is_proxy(x):
+        options = {"dtype": dtype, "memory_format": memory_format, "scale": scale, "bias": bias}
+        return record(flip, x, dims, **options, samples=samples, out=out)
+    arguments = x, as_ints(dims, "dims"), dtype, memory_format, scale, bias, samples, out
+    followed = followed or any(is_followed(value) for value in arguments[4:] if value is not None)
+    return (_through_operators if followed and are_tensors(x, out) else _flip_in_memory)(*arguments)
 
 
 def flip_(x: Array, dims: IntsLike) -> Array:
     """Reverses `dims` of `x` in place, with no full-size temporary, and returns `x`."""
-    dims = as_ints(dims, "dims")
-    if not needs_operators(x):
-        moves.flip_in_place(x, dims)
+    followed = is_followed(x)
+    if followed and is_proxy(x):
+        return cast(Array, record(flip_, x, dims))
+    if followed and kinds.is_torch(x):
+        _operator_calls(x).flip_in_place(x, as_ints(dims, "dims"))
     else:
-        _operator_calls(x).flip_in_place(x, dims)
+        _flip_in_place_in_memory(x, as_ints(dims, "dims"))
     return x
 
 
 def contiguous(x: Array, memory_format: Any = "contiguous") -> Array:
     """`x` itself if it is already in that format, else a copy that is."""
     result: Array
-    if not needs_operators(x):
+    if not is_followed(x):
         result = moves.contiguous(x, memory_format)
-    else:
+    elif is_proxy(x):
+        result = record(contiguous, x, memory_format)
+    elif kinds.is_torch(x):
         from tritensor._torch import calls
 
         result = x if calls.is_in(x, as_format(memory_format)) else copy(x, memory_format=memory_format)  # type: ignore[arg-type]
+    else:
+        result = _contiguous_in_memory(x, memory_format)
     return result
+
+
+_flip_in_memory, _contiguous_in_memory = untraced(fusion.flip), untraced(moves.contiguous)
+
+
+@untraced
+def _flip_in_place_in_memory(x: Any, dims: Ints) -> None:
+    moves.flip_in_place(kinds.describe(x), dims)
 
 
 def _through_operators(

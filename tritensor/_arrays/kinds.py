@@ -39,6 +39,11 @@ def torch_tensors() -> Any:
     return import_module("tritensor._arrays.torch_tensors")
 
 
+@cache
+def torch_internals() -> Any:
+    return import_module("tritensor._arrays.torch_internals")
+
+
 class Kind(NamedTuple):
     """How one kind of array becomes an operand, and how a new one like it is made."""
 

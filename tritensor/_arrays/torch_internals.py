@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
@@ -31,7 +32,13 @@ def is_followed(tensor: torch.Tensor) -> bool:
         or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or _is_tracing()
+        or bool(get_eval_frame_callback())
     )
+
+
+def dynamo_is_watching() -> bool:
+    """Also true in a frame that Dynamo has skipped, because it would still trace the frames below."""
+    return bool(get_eval_frame_callback())
 
 
 def is_recorded(tensor: torch.Tensor) -> bool:
@@ -94,6 +101,12 @@ def autograd_kernel(operator: Any, function: Any) -> Callable[..., Any]:
             return function.apply(below, *arguments)
 
     return kernel
+
+
+def constant_when_traced(function: Callable[..., str]) -> Callable[..., str]:
+    """As `torch.compiler.assume_constant_result`, which would take seconds to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def forward_mode() -> Any:

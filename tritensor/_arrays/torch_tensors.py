@@ -8,7 +8,6 @@ import torch
 from tritensor._arrays.devices import CPU
 from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.operand import Operand
-from tritensor._arrays.torch_internals import is_followed as is_followed
 from tritensor._arrays.torch_internals import is_recorded
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS, with_lazy_bits

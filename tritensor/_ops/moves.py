@@ -34,8 +34,7 @@ def contiguous(x: Any, memory_format: Any) -> Any:
     return x if _is_in(source.form, name) else _into_new(x, kind, source, (), None, name)
 
 
-def flip_in_place(x: Any, dims: Ints, once_checked: Callable[[], None] = lambda: None) -> None:
-    array = kinds.describe(x)
+def flip_in_place(array: Operand, dims: Ints, once_checked: Callable[[], None] = lambda: None) -> None:
     flipped_form(array.form, dims)
     check_writable(array)
     once_checked()

@@ -15,6 +15,7 @@ from tritensor._layout.arguments import IntsLike, as_ints, from_varargs
 from tritensor._layout.layout import Ints, check_shape, pack
 from tritensor._ops import equality, moves, pickling
 from tritensor._ops.transfer import assign
+from tritensor._ops.untraced import untraced
 from tritensor._ops.writing import dense_form, run_copy
 from tritensor._plan.elements import ELEMENTS, Element, check_cast
 from tritensor._plan.forms import form_of
@@ -52,6 +53,7 @@ class Tensor(Descriptor):
             return self.resize_(form.shape, memory_format=memory_format)
         return self._restride(form.shape, formats.template_strides(form.shape, form.strides))
 
+    @untraced
     def _restride(self, shape: Ints, strides: Ints) -> Self:
         storage, offset = self._storage, self.storage_offset()
         form, packed = form_of(shape, strides, self._element), pack(shape, strides, offset)
@@ -70,18 +72,22 @@ class Tensor(Descriptor):
 
     # Moves
 
+    @untraced
     def flip(self, *args: IntsLike, dims: IntsLike | None = None) -> Self:
         """A reversed copy, as in torch. `flipped` gives a view."""
         return cast(Self, moves.into_new(self, from_varargs(args, "dims", dims), None, formats.PRESERVE))
 
+    @untraced
     def flip_(self, *args: IntsLike, dims: IntsLike | None = None) -> Self:
         """Reverses the data in place, with no full-size temporary."""
-        moves.flip_in_place(self, from_varargs(args, "dims", dims))
+        moves.flip_in_place(self._operand(), from_varargs(args, "dims", dims))
         return self
 
+    @untraced
     def clone(self, *, memory_format: Any = "preserve") -> Self:
         return cast(Self, moves.into_new(self, (), None, memory_format))
 
+    @untraced
     def contiguous(self, memory_format: Any = "contiguous") -> Self:
         return cast(Self, moves.contiguous(self, memory_format))
 
@@ -91,6 +97,7 @@ class Tensor(Descriptor):
         layout = views.reshaped(self._layout, sizes)
         return self.contiguous().view(sizes) if layout is None else self._viewed(layout)
 
+    @untraced
     def to(
         self,
         *args: Any,
@@ -104,7 +111,10 @@ class Tensor(Descriptor):
 
         A transfer between devices always blocks.
         """
-        element, device = _destination(args, dtype, device)
+        # As in torch, `non_blocking` and `copy` may follow by position.
+        flags = [value for value in args if isinstance(value, bool)]
+        copy = copy or flags[1:2] == [True]
+        element, device = _destination(args[: len(args) - len(flags[:2])], dtype, device)
         element, device, name = element or self._element, device or self.device, formats.as_format(memory_format)
         source = self._operand()
         form = dense_form(source.form, element, name)
@@ -116,11 +126,13 @@ class Tensor(Descriptor):
         assign(source, result._operand())
         return result
 
+    @untraced
     def copy_(self, src: Any, non_blocking: bool = False) -> Self:
         """Writes an array from any device, or a number, broadcast and cast, as if it were read first."""
         assign(_source(src, self._element), self._operand())
         return self
 
+    @untraced
     def __setitem__(self, key: Any, src: Any) -> None:
         target, source = self[key]._operand(), _source(src, self._element)
         form = source.form
@@ -130,11 +142,13 @@ class Tensor(Descriptor):
             source = source.seen_as(form_of(form.shape[extra:], form.strides[extra:], form.element))
         assign(source, target)
 
+    @untraced
     def equal(self, other: Any, *, equal_nan: bool = False, bitwise: bool = False) -> bool:
         return cast(bool, equality.equal(self, other, equal_nan, bitwise))
 
     # Export
 
+    @untraced
     def numpy(self) -> NDArray[Any]:
         """A view of host memory. As in torch, a torch storage can never be resized afterwards."""
         return exports.to_numpy(self._operand())
@@ -142,10 +156,12 @@ class Tensor(Descriptor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
+    @untraced
     def torch(self) -> "pytorch.Tensor":
         """A view. torch has no negative strides and no read-only tensors."""
         return exports.to_torch(self._operand())
 
+    @untraced
     def __dlpack__(
         self,
         *,
@@ -161,6 +177,7 @@ class Tensor(Descriptor):
     def __dlpack_device__(self) -> tuple[int, int]:
         return exports.dlpack_device(self.device)
 
+    @untraced
     def tolist(self) -> Any:
         source = self._operand()
         return (source if source.device == devices.CPU else pickling.host_copy(source)).ndarray().tolist()
@@ -170,6 +187,7 @@ class Tensor(Descriptor):
             raise ValueError(f"item() needs one element, but shape {self.shape} has {self.numel()}; use tolist()")
         return self.squeeze().tolist()
 
+    @untraced
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduce(self._operand())
 
@@ -177,11 +195,13 @@ class Tensor(Descriptor):
         return self.clone()
 
 
+@untraced
 def wrap(obj: Any) -> Tensor:
     """A `Tensor` over the memory of an array or of any DLPack producer. It never copies."""
     return kinds.borrow(Tensor, obj)
 
 
+@untraced
 def empty(shape: IntsLike, *, dtype: Any = "float32", device: Any = "cpu", memory_format: Any = "contiguous") -> Tensor:
     """New, uninitialised memory. On a GPU it comes from torch's allocator."""
     sizes = as_ints(shape, "shape")
@@ -189,6 +209,7 @@ def empty(shape: IntsLike, *, dtype: Any = "float32", device: Any = "cpu", memor
     return kinds.new_descriptor(Tensor, form, devices.as_device(device))
 
 
+@untraced
 def empty_like(x: Array, *, dtype: Any = None, memory_format: Any = "preserve") -> Array:
     """New, uninitialised memory with the kind, shape and device of `x`."""
     like = kinds.describe(x, allow_recorded=True)

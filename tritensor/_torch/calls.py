@@ -126,7 +126,12 @@ def _facts(tensor: Tensor) -> Facts:
 
 def _element(dtype: Any) -> Element:
     name = str(dtype).removeprefix("torch.") if isinstance(dtype, str | torch.dtype) else ""
-    return ELEMENTS[name] if name in ELEMENTS else as_element(dtype)
+    return ELEMENTS[name if name in ELEMENTS else _dtype_name(dtype)]
+
+
+@torch_internals.constant_when_traced
+def _dtype_name(dtype: Any) -> str:
+    return as_element(dtype).name
 
 
 def _term(name: str, term: Any, result: Facts) -> tuple[Tensor | None, Any]:

@@ -14,6 +14,7 @@ from tritensor._arrays.torch_internals import has_data_dependent_sizes
 from tritensor._layout import formats
 from tritensor._ops import equality, fusion, moves
 from tritensor._ops.fusion import Fusion
+from tritensor._ops.untraced import untraced
 from tritensor._ops.writing import dense_form
 
 LIBRARY = torch.library.Library("tritensor", "DEF")  # type: ignore[no-untyped-call]
@@ -42,7 +43,7 @@ def _move_out(out: Tensor, x: Tensor, dims: list[int], *options: Any) -> None:
 
 
 def _flip_in_place(x: Tensor, dims: list[int]) -> None:
-    moves.flip_in_place(x.detach(), tuple(dims))
+    moves.flip_in_place(kinds.describe(x, allow_recorded=True), tuple(dims))
 
 
 def _equal(a: Tensor, b: Tensor, equal_nan: bool, bitwise: bool) -> Any:
@@ -64,7 +65,7 @@ def _fusion(scale: Tensor | None, bias: Tensor | None, mask: Tensor | None, *num
 
 def _define(schema: str, real: Any, fake: Any = lambda *arguments: None) -> Any:
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    kernels = {"CompositeExplicitAutograd": real}
+    kernels = {"CompositeExplicitAutograd": untraced(real)}
     # torch would otherwise resolve its lazy bits with a copy of its own.
     for key, kernel in (kernels | dict.fromkeys(("Conjugate", "Negative"), torch.library.fallthrough_kernel)).items():
         LIBRARY.impl(name, kernel, key)  # type: ignore[no-untyped-call]

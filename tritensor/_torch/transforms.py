@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritensor._arrays import torch_internals
+from tritensor._arrays import kinds, torch_internals
 from tritensor._layout.formats import stride_order
 from tritensor._ops import moves
 from tritensor._torch.operators import LIBRARY, move
@@ -92,7 +92,7 @@ def flip_recorded_in_place(x: Tensor, dims: list[int]) -> None:
         except RuntimeError as error:
             raise ValueError(f"autograd cannot follow flip_ here, so use flip: {error}") from None
 
-    moves.flip_in_place(x.detach(), tuple(dims), record)
+    moves.flip_in_place(kinds.describe(x, allow_recorded=True), tuple(dims), record)
 
 
 def order_of(x: Tensor) -> list[int] | None:

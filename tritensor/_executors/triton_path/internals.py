@@ -146,6 +146,11 @@ def _interpreted_language(watcher: Watcher) -> Iterator[None]:
             return original.create_atomic_rmw(builder, operation, pointers, value, mask, *args)
         return value
 
+    def binary(*args: Any) -> Any:
+        # Triton gives a comparison its operands' dtype, so a broadcast one would be no mask.
+        result = original.binary_op(builder, *args)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def fast_reduce(self: Any, inputs: Any) -> Any:
         # Triton would loop over every element in Python for OR, and warn where all are NaN.
         if self.combine_fn is not tl.standard._or_combine and self.combine_fn is not tl.standard._elementwise_max:
@@ -163,6 +168,7 @@ def _interpreted_language(watcher: Watcher) -> Iterator[None]:
             (interpreter.ReduceOps, "apply_impl", fast_reduce),
             (libdevice, "fast_dividef", lambda dividend, divisor: dividend / divisor),
             (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+            (builder, "binary_op", binary),
             (builder, "cast_impl", _convert),
             (builder, "create_fp_to_fp", _convert),
             (builder, "create_masked_load", load),
