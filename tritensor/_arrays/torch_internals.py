@@ -77,6 +77,13 @@ def has_data_dependent_sizes(tensor: torch.Tensor) -> bool:
     return shapes is not None and bool(shapes.has_free_unbacked_symbols(tensor))
 
 
+def is_symbolic(number: Any) -> bool:
+    """Dynamo hides this from `isinstance`."""
+    if torch.compiler.is_dynamo_compiling():
+        return not torch.fx.experimental.symbolic_shapes.has_static_value(number)
+    return isinstance(number, torch.SymFloat | torch.SymInt)
+
+
 def autograd_kernel(operator: Any, function: Any) -> Callable[..., Any]:
     """The operator's kernel for the Autograd key. `function.forward` gets the rest of the dispatch as a first argument.
 

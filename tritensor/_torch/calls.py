@@ -135,7 +135,10 @@ def _dtype_name(dtype: Any) -> str:
 
 
 def _term(name: str, term: Any, result: Facts) -> tuple[Tensor | None, Any]:
-    if term is None or isinstance(term, float | torch.SymFloat | torch.SymInt):
+    if isinstance(term, float | int | torch.SymFloat | torch.SymInt) and torch_internals.is_symbolic(term):
+        # As an operator's argument, each new value would be compiled anew.
+        return torch.ones((), dtype=torch.float64, device=result.device) * term, None
+    if term is None or isinstance(term, float):
         return None, term
     if not kinds.is_array(term):
         return None, options.as_number(name, term)
