@@ -32,8 +32,8 @@ def steps(out: Path, rehearse: bool) -> list[Step]:
     """A rehearsal runs the same commands on the interpreter and the CPU, over one small workload."""
     pytest = [sys.executable, "-m", "pytest", "-q", *(["-k", "interpreter and odd"] if rehearse else ["-m", "gpu"])]
     command_line = [sys.executable, "-m", "tritensor.perf"]
-    workloads = ["cube_100_dim2"] if rehearse else ["basic", "real", "equal", "small"]
-    peers = ["copy", "torch", "compile", *(["cupy"] if find_spec("cupy") and not rehearse else [])]
+    workloads = ["cube_100_dim2"] if rehearse else ["basic", "real", "equal", "fused", "compare", "small"]
+    peers = ["copy", "torch", "compile", "assert_close", *(["cupy"] if find_spec("cupy") and not rehearse else [])]
     sizes = [f"--size={size}MiB" for size in ((1, 4) if rehearse else (1, 8, 64, 512))]
 
     def bench(name: str, *arguments: str) -> list[str]:

@@ -14,6 +14,9 @@ from tritensor._layout.indexing import indexed
 from tritensor._layout.layout import Ints, Layout, pack, reach
 from tritensor._plan.elements import ELEMENTS
 
+TritensorCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+TOLERANCES = {"rtol": 1e-5, "atol": 0.0}
 _SHORT_DIM = 16
 _VIEW_FORMS = (
     '["permute", dims], ["flip", dims], ["reshape", shape], ["expand", shape] or ["slice", dim, start, stop, step]'
@@ -30,6 +33,22 @@ class Case:
     dtype: str
     out_dtype: str
     out_format: str
+    channel_dim: int | None = None
+    samples: bool = False
+
+    @property
+    def option_shapes(self) -> dict[str, Ints]:
+        """Of the `scale`, `bias` and `samples` that the call is given."""
+        shapes: dict[str, Ints] = {"samples": self.shape[:1]} if self.samples else {}
+        if self.channel_dim is not None:
+            size, *after = self.shape[self.channel_dim :]
+            shapes |= dict.fromkeys(("scale", "bias"), (size, *[1] * len(after)))
+        return shapes
+
+    @property
+    def spares_temporaries(self) -> bool:
+        """Whether peak memory is part of what this call is for."""
+        return bool(self.option_shapes) or self.op in ("flip_", "compare", "fingerprint")
 
     @property
     def span(self) -> int:
@@ -46,7 +65,8 @@ class Case:
     def traffic(self) -> int:
         """Distinct bytes read, plus bytes written or compared with."""
         distinct = prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
-        return distinct * ELEMENTS[self.dtype].size + prod(self.shape) * ELEMENTS[self.out_dtype].size
+        other = 0 if self.op == "fingerprint" else prod(self.shape) * ELEMENTS[self.out_dtype].size
+        return distinct * ELEMENTS[self.dtype].size + other
 
     def resized(self, traffic: int) -> "Case":
         """The source's slowest dims change. A short one that is fast on either side shapes the pattern, and stays."""
@@ -72,20 +92,29 @@ class Case:
         strides = tuple(stride * size // old if stride > own > 0 else stride for stride in self.strides)
         return replace(self, shape=(*self.shape[:dim], size, *self.shape[dim + 1 :]), strides=strides)
 
-    def dry_call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-        """The function and its arguments, over made-up addresses: only for executors that move no data."""
-        source = _unbacked(2**60, self.dtype, Layout(self.shape, self.strides, self.offset))
+    def call(self, source: Any, other: Any, options: dict[str, Any]) -> TritensorCall:
+        """The function and its arguments. `other` is the second side of a comparison."""
         if self.op == "copy":
-            return tt.flip, (source, self.flips), {"dtype": self.out_dtype, "memory_format": self.out_format}
-        return (
-            tt.equal,
-            (source.flipped(self.flips), _unbacked(2**62, self.out_dtype, Layout(self.shape, self.out_strides))),
-            {},
-        )
+            return tt.flip, (source, self.flips), {"dtype": self.out_dtype, "memory_format": self.out_format, **options}
+        if self.op == "flip_":
+            return tt.flip_, (source, self.flips), {}
+        view = tt.wrap(source).flipped(self.flips) if self.flips else source
+        if self.op == "fingerprint":
+            return tt.fingerprint, (view,), {}
+        return (tt.compare, (view, other), TOLERANCES) if self.op == "compare" else (tt.equal, (view, other), {})
+
+    def dry_call(self) -> TritensorCall:
+        """Over made-up addresses: only for executors that move no data."""
+        options = {
+            name: tt.empty(shape, dtype="bool" if name == "samples" else "float32")
+            for name, shape in self.option_shapes.items()
+        }
+        source = _unbacked(2**60, self.dtype, Layout(self.shape, self.strides, self.offset))
+        return self.call(source, _unbacked(2**62, self.out_dtype, Layout(self.shape, self.out_strides)), options)
 
 
 def _unbacked(address: int, dtype: str, layout: Layout) -> tt.Tensor:
-    return tt.Tensor._over(FixedStorage(None, CPU, False, address, 2**60), ELEMENTS[dtype], pack(*layout))
+    return tt.Tensor._over(FixedStorage(None, CPU, True, address, 2**60), ELEMENTS[dtype], pack(*layout))
 
 
 def case_of(op: str, layout: Layout, dtype: str, out_dtype: str, out_format: str) -> Case:

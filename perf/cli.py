@@ -17,8 +17,8 @@ from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
 from tritensor.perf import results, tables, tuner
 from tritensor.perf.machines import Machine, machine_for
+from tritensor.perf.peers import PEERS
 from tritensor.perf.sweeping import Record, measure, runs_of
-from tritensor.perf.trials import PEERS
 from tritensor.perf.workloads import select
 
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -44,8 +44,8 @@ def _sizes(context: click.Context, parameter: click.Parameter, texts: tuple[str,
 def main() -> None:
     """Measure, explain and tune tritensor's kernels.
 
-    Each command takes WORKLOADS: built-in groups (basic, real, small, equal), built-in names, or JSON
-    files of your own. With none, it takes every built-in workload.
+    Each command takes WORKLOADS: built-in groups (basic, real, small, equal, fused, compare),
+    built-in names, or JSON files of your own. With none, it takes every built-in workload.
     """
     # Names are the user's, and a terminal that cannot show one should not lose the table.
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
@@ -70,7 +70,11 @@ def main() -> None:
     help="Run in this dtype, with no cast. Repeatable.",
 )
 @click.option(
-    "--peer", "peers", multiple=True, type=click.Choice(PEERS), help="Repeatable. Default: all installed but compile."
+    "--peer",
+    "peers",
+    multiple=True,
+    type=click.Choice(list(PEERS)),
+    help="Repeatable. Default: all installed but compile.",
 )
 @click.option("--device", help="cpu, cuda or cuda:N. Default: the GPU if there is one.")
 @click.option("--json", "json_path", type=FILE, help="Write the records here.")
@@ -112,6 +116,8 @@ def bench(
         finally:
             if records:
                 _show(tables.sweep_table(records))
+            if any(record["peak_bytes"] is not None for record in records):
+                _show(tables.memory_table(records))
             if plots:
                 from tritensor.perf.plots import write_plots
 

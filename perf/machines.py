@@ -13,15 +13,14 @@ from cpuinfo import get_cpu_info
 
 from tritensor._arrays import devices
 from tritensor._optional import installed, require
-from tritensor.perf import clocks
+from tritensor.perf import clocks, memory
 from tritensor.perf.cases import Case
+from tritensor.perf.peers import PEERS
 from tritensor.perf.trials import HostTrial, TorchTrial, Trial
 
 # Past most caches, and small enough for a sweep of a minute or so.
 HOST_TRAFFIC = 32 * 2**20
 _HOST_BOUND_TRAFFIC = 8 * 2**20
-
-_LIBRARIES = {"copy": "numpy", "numpy": "numpy", "torch": "torch", "compile": "torch", "cupy": "cupy"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,7 @@ class Machine:
     clock: clocks.Clock
     peers: tuple[str, ...]  # those that make sense here
     most_traffic: int | None = None  # larger workloads are shrunk to this, unless sizes are asked for
+    peak: Callable[[clocks.Call, str], int | None] = memory.host_peak  # given the library that allocates
 
     def current(self) -> AbstractContextManager[object]:
         """Device events belong to the current GPU."""
@@ -54,11 +54,11 @@ class Machine:
     def choose_peers(self, wanted: tuple[str, ...] | None) -> tuple[str, ...]:
         if wanted is None:
             # torch.compile takes seconds a workload, so it runs only when asked for.
-            return tuple(peer for peer in self.peers if peer != "compile" and installed(_LIBRARIES[peer]))
+            return tuple(peer for peer in self.peers if peer != "compile" and installed(PEERS[peer][1]))
         for peer in wanted:
             if peer not in self.peers:
                 raise ValueError(f"no peer {peer!r} on {self.device!r}; use {', '.join(self.peers)}")
-            require(_LIBRARIES[peer])
+            require(PEERS[peer][1])
         return tuple(dict.fromkeys(wanted))
 
 
@@ -68,12 +68,12 @@ def machine_for(device: Any) -> Machine:
         device = "cuda" if devices.has_gpu() else devices.CPU
     name = devices.as_device(device)
     if name == devices.CPU:
-        return Machine(
-            name, _cpu_name(), HostTrial, clocks.wall_clock, ("copy", "numpy", "torch", "compile"), HOST_TRAFFIC
-        )
+        peers = "copy", "numpy", "torch", "compile", "assert_close"
+        return Machine(name, _cpu_name(), HostTrial, clocks.wall_clock, peers, HOST_TRAFFIC)
     torch = require("torch")
     trial, clock = partial(TorchTrial, device=name), clocks.device_clock(torch, name)
-    return Machine(name, torch.cuda.get_device_name(name), trial, clock, ("copy", "torch", "compile", "cupy"))
+    peers, peak = ("copy", "torch", "compile", "assert_close", "cupy"), partial(memory.device_peak, torch)
+    return Machine(name, torch.cuda.get_device_name(name), trial, clock, peers, peak=peak)
 
 
 @cache

@@ -7,6 +7,7 @@ from tritensor._layout.arguments import as_ints
 from tritensor.perf.cases import Case
 from tritensor.perf.clocks import time_calls
 from tritensor.perf.machines import Machine, machine_for
+from tritensor.perf.peers import PEERS, peer_call
 from tritensor.perf.workloads import Source, Workload, select
 
 Record = dict[str, Any]
@@ -67,6 +68,7 @@ def measure(run: Run, machine: Machine, peers: tuple[str, ...]) -> Record:
         "bytes": case.traffic,
         **dict.fromkeys(["seconds", "spread", "gb_per_s"]),
         **dict.fromkeys(column for peer in peers for column in (f"{peer}_seconds", f"{peer}_spread", f"vs_{peer}")),
+        **dict.fromkeys(["peak_bytes", *(f"{peer}_peak_bytes" for peer in peers)]),
         "error": None,
         "note": None,
     }
@@ -90,9 +92,9 @@ def _figures(case: Case, machine: Machine, peers: tuple[str, ...]) -> Record:
     calls, notes = {}, []
     for peer in peers:
         try:
-            call = trial.peer(peer)
-            call()
-            calls[peer] = call
+            if call := peer_call(peer, trial):
+                call()
+                calls[peer] = call
         except Exception as error:
             notes.append(f"{peer} could not run it ({describe_failure(error)})")
 
@@ -104,6 +106,9 @@ def _figures(case: Case, machine: Machine, peers: tuple[str, ...]) -> Record:
             f"{peer}_spread": other.spread,
             f"vs_{peer}": other.seconds / timing.seconds,
         }
+    if case.spares_temporaries:
+        figures["peak_bytes"] = machine.peak(trial.ours(), "tritensor")
+        figures |= {f"{peer}_peak_bytes": machine.peak(call, PEERS[peer][1]) for peer, call in calls.items()}
     if case.op == "unequal":
         # It stops early, so it has no bandwidth to set beside a copy's.
         return figures | ({"vs_copy": None} if "copy" in peers else {})

@@ -8,19 +8,15 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
+from tritensor.perf.peers import PEERS
 from tritensor.perf.sweeping import Record
 
-PEER_TITLES = {
-    "copy": "plain copy",
-    "numpy": "NumPy",
-    "torch": "eager torch",
-    "compile": "torch.compile",
-    "cupy": "CuPy",
-}
+PEER_TITLES = {peer: title for peer, (title, _) in PEERS.items()}
 
 
-def peers_in(records: list[Record]) -> list[str]:
-    return [peer for peer in PEER_TITLES if f"vs_{peer}" in records[0]]
+def peers_in(records: list[Record], column: str = "vs_{}") -> list[str]:
+    """Those that have a figure in this column."""
+    return [peer for peer in PEERS if any(record.get(column.format(peer)) is not None for record in records)]
 
 
 def labels_of(records: list[Record]) -> list[str]:
@@ -55,6 +51,17 @@ def sweep_table(records: list[Record]) -> Table:
             means = (_number(geometric_mean(column) if column else None, ".2f") for column in columns)
             table.add_row(Text(f"{group}: geometric mean"), "", "", "", *means, style="bold")
         table.add_section()
+    return table
+
+
+def memory_table(records: list[Record]) -> Table:
+    peers = [peer for peer in peers_in(records, "{}_peak_bytes") if peer != "copy"]
+    table = _table("input and\noutput", "tritensor", *(PEER_TITLES[peer] for peer in peers))
+    table.caption = "Peak MB allocated by one call, its result included."
+    for label, record in zip(labels_of(records), records, strict=True):
+        if record["peak_bytes"] is not None:
+            sizes = (record[key] for key in ("bytes", "peak_bytes", *(f"{peer}_peak_bytes" for peer in peers)))
+            table.add_row(Text(label), *(_number(size and size / 1e6, ".1f") for size in sizes))
     return table
 
 

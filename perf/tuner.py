@@ -83,7 +83,7 @@ def _pattern_of(workload: Workload) -> str | None:
     function, arguments, options = workload.case().dry_call()
     with using(log, log):
         function(*arguments, **options)
-    return pattern_of(log.plans[0].parts[0])
+    return pattern_of(max(log.plans, key=lambda plan: plan.traffic).parts[0]) if log.plans else None
 
 
 def _speeds(workload: Workload, machine: Machine, rejected: list[str]) -> dict[Setting, float]:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from pathlib import Path
@@ -14,6 +15,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    StrictBool,
     StrictInt,
     ValidationError,
     ValidationInfo,
@@ -28,7 +30,7 @@ from tritensor._plan.elements import ELEMENTS, check_cast, promote
 from tritensor.perf.cases import Case, case_of, layout_after
 
 FORMAT_VERSION = 1
-GROUPS = ("basic", "real", "small", "equal")
+GROUPS = ("basic", "real", "small", "equal", "fused", "compare")
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -54,12 +56,14 @@ class Workload(BaseModel):
 
     name: str = Field(min_length=1)
     group: str = "custom"
-    op: Literal["copy", "equal", "unequal"] = "copy"
+    op: Literal["copy", "flip_", "equal", "unequal", "compare", "fingerprint"] = "copy"
     shape: list[Annotated[StrictInt, Field(gt=0), BeforeValidator(_plain_int)]]
     dtype: Dtype
     views: list[list[Any]] = Field(default=[], validate_default=True)
     out_dtype: Dtype
     out_format: Annotated[str, BeforeValidator(formats.as_format)] = "contiguous"
+    channel_dim: StrictInt | None = None  # a scale and a bias vary along this dim of the result
+    samples: StrictBool = False  # only half of the samples are flipped
     pattern_from: str = ""
 
     @model_validator(mode="before")
@@ -83,9 +87,12 @@ class Workload(BaseModel):
     @field_validator("out_dtype")
     @classmethod
     def _dtypes_meet(cls, name: str, info: ValidationInfo) -> str:
-        if {"dtype", "op"} <= info.data.keys():
+        op, dtype = info.data.get("op"), info.data.get("dtype")
+        if op in ("flip_", "fingerprint") and dtype not in (name, None):
+            raise ValueError(f"op {op!r} casts nothing; leave this field out")
+        if op in ("copy", "equal", "unequal") and dtype:
             try:
-                (check_cast if info.data["op"] == "copy" else promote)(ELEMENTS[info.data["dtype"]], ELEMENTS[name])
+                (check_cast if op == "copy" else promote)(ELEMENTS[dtype], ELEMENTS[name])
             except TypeError as error:
                 raise ValueError(str(error)) from None
         return name
@@ -97,8 +104,25 @@ class Workload(BaseModel):
             formats.check_format(layout_after(info.data["shape"], info.data["views"]).shape, name)
         return name
 
+    @field_validator("channel_dim", "samples")
+    @classmethod
+    def _fusion_fits(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None or value is False or not {"op", "shape", "views", "out_dtype"} <= info.data.keys():
+            return value
+        if info.data["op"] != "copy":
+            raise ValueError(f"it applies to op 'copy', not {info.data['op']!r}")
+        shape, strides, _ = layout_after(info.data["shape"], info.data["views"])
+        if value is True and (not shape or strides[0] < 0):
+            raise ValueError("it chooses along dim 0, which must exist and not be flipped")
+        if value is not True and not -len(shape) <= value < len(shape):
+            raise ValueError(f"the result has shape {shape}, and no dim {value}")
+        if value is not True and "complex" in info.data["out_dtype"]:
+            raise ValueError(f"scale and bias do not apply to {info.data['out_dtype']}")
+        return value
+
     def case(self) -> Case:
-        return case_of(self.op, layout_after(self.shape, self.views), self.dtype, self.out_dtype, self.out_format)
+        case = case_of(self.op, layout_after(self.shape, self.views), self.dtype, self.out_dtype, self.out_format)
+        return replace(case, channel_dim=self.channel_dim, samples=self.samples)
 
     def with_dtype(self, dtype: Any) -> Self:
         """The same layout, with both sides of this dtype."""

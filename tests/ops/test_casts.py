@@ -15,7 +15,6 @@ from tests.helpers import COMPLEX, DTYPES, FLOATS, INTEGERS, Path, assert_same_v
 from tritensor._executors.selection import using
 from tritensor._executors.triton_path.interpreter import InterpreterExecutor
 
-
 # Stored mantissa bits, and the exponents of the smallest and the largest normal number.
 FORMATS = {
     "float8_e4m3fn": (3, -6, 8),

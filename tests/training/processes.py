@@ -1,7 +1,7 @@
 """Gloo ranks that stay up for a whole test module, because each takes seconds to import torch."""
 
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
@@ -21,11 +21,12 @@ def _run(function, *arguments):
 
 @contextmanager
 def ranks(count, folder):
-    """Gives `run(function, *arguments)`, which calls `function(rank, *arguments)` on each and lists the results."""
+    """Gives `run(function, *arguments)`, which calls `function(rank, *arguments)` on each."""
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         pools = [
             stack.enter_context(ProcessPoolExecutor(1, context, _join, (folder / "store", rank, count)))
             for rank in range(count)
         ]
-        yield lambda *call: [started.result() for started in [pool.submit(_run, *call) for pool in pools]]
+        # In the order that they end, because one rank's failure makes the others time out.
+        yield lambda *call: [ended.result() for ended in as_completed([pool.submit(_run, *call) for pool in pools])]

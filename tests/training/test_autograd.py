@@ -118,7 +118,9 @@ def test_terms_learn_from_an_integer_input_through_a_narrow_result(device):
 
 
 def test_complex_and_lazy_bits(device):
-    z, x = (torch.randn(2, 3, dtype=dtype, device=device, requires_grad=True) for dtype in (torch.cdouble, torch.double))
+    z, x = (
+        torch.randn(2, 3, dtype=dtype, device=device, requires_grad=True) for dtype in (torch.cdouble, torch.double)
+    )
     assert torch.autograd.gradcheck(lambda z: tt.flip(z.conj(), 1), z, check_forward_ad=True)
     assert torch.autograd.gradcheck(lambda z: tt.flip(z.conj().imag, 1), z, check_forward_ad=True)
     assert torch.autograd.gradcheck(lambda x: tt.flip(x, 0, dtype="complex128").conj() * 1j, x, check_forward_ad=True)

@@ -64,7 +64,9 @@ def test_writes_and_equal(device, backend):
 
 
 def test_a_number_that_changes_is_not_baked_in(backend):
-    compiled = torch.compile(lambda x, k: tt.flip(x, 0, scale=k, bias=1 / x.shape[0]), fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(
+        lambda x, k: tt.flip(x, 0, scale=k, bias=1 / x.shape[0]), fullgraph=True, dynamic=True, backend=backend
+    )
     for size, number in ((2, 0.5), (4, 1.5), (8, 3.0)):
         assert compiled(torch.ones(size), number).tolist() == [number + 1 / size] * size
     assert backend.frame_count == 1

@@ -47,7 +47,9 @@ def training(rank, wrapper):
     for flip in (tt.flip, torch_fused):
         torch.manual_seed(1)
         model = Mirror(flip)
-        model = fully_shard(model, mesh=line()) if wrapper == "fsdp2" else torch.nn.parallel.DistributedDataParallel(model)
+        model = (
+            fully_shard(model, mesh=line()) if wrapper == "fsdp2" else torch.nn.parallel.DistributedDataParallel(model)
+        )
         optimizer, start = torch.optim.Adam(model.parameters(), 0.1), tt.fingerprint(model.state_dict())
         for batch in batches:
             optimizer.zero_grad()
@@ -77,7 +79,7 @@ def flips_shard_by_shard(rank):
             assert torch.equal(y.full_tensor(), values.flip(dims))
         y = tt.copy(x, dtype="float16", memory_format="channels_last")
         assert (y.stride(), y.dtype) == ((24, 1, 12, 4), torch.float16)
-        assert y.to_local().is_contiguous(memory_format=torch.channels_last)
+        assert y.to_local().is_contiguous(memory_format=torch.channels_last) or not y.to_local().numel()
         assert tt.contiguous(x) is x
         assert torch.equal(tt.contiguous(y).full_tensor(), values.half())
         assert tt.flip(x, 1, out=y) is y

@@ -48,7 +48,10 @@ def test_opcheck_of_the_others(device):
 def test_every_stand_in_gets_the_real_strides(data, shape, kind):
     strides = [data.draw(st.integers(0, 12)) for _ in shape]
     formats = ["preserve", "contiguous", *{4: ["channels_last"], 5: ["channels_last_3d"]}.get(len(shape), [])]
-    options = {"memory_format": data.draw(st.sampled_from(formats)), "dtype": data.draw(st.sampled_from([None, "float16"]))}
+    options = {
+        "memory_format": data.draw(st.sampled_from(formats)),
+        "dtype": data.draw(st.sampled_from([None, "float16"])),
+    }
     x = torch.zeros(200).as_strided(shape, strides)
     real = tt.flip(x, -1, **options)
     if kind == "fake":

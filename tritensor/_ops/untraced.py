@@ -19,7 +19,6 @@ def under_dynamo() -> bool:
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """As `torch.compiler.disable`, which cannot be applied before torch is imported."""
 
-    @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if not under_dynamo():
             return function(*args, **kwargs)
@@ -27,4 +26,4 @@ def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
     # Dynamo limits how often it traces each code object.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call
+    return wraps(function)(call)

@@ -137,7 +137,7 @@ def _dtype_name(dtype: Any) -> str:
 def _term(name: str, term: Any, result: Facts) -> tuple[Tensor | None, Any]:
     if isinstance(term, float | int | torch.SymFloat | torch.SymInt) and torch_internals.is_symbolic(term):
         # As an operator's argument, each new value would be compiled anew.
-        return torch.ones((), dtype=torch.float64, device=result.device) * term, None
+        return torch.ones((), dtype=torch.float64, device=result.device).mul(term), None
     if term is None or isinstance(term, float):
         return None, term
     if not kinds.is_array(term):

@@ -29,7 +29,9 @@ def pattern_of(plan: Plan) -> str | None:
     accesses = ">".join(
         str(n * side.element.size) for n, side in zip(schedule.vectors, (schedule.source, schedule.target), strict=True)
     )
-    return f"{plan.task.kernel} {schedule.pattern} items={items} aligned={accesses}"
+    # These change how many registers a block takes, and so which setting wins.
+    fused = " terms" * bool(getattr(plan.task, "terms", ())) + " samples" * bool(plan.rest)
+    return f"{plan.task.kernel} {schedule.pattern} items={items} aligned={accesses}{fused}"
 
 
 def key_of(pattern: str, index: int) -> Key:
