@@ -14,9 +14,11 @@ import torch
 import triton
 
 import tritensor as tt
+from tests import references
 from tests.executors.null_gpu import NullGpus
-from tests.helpers import assert_same_bits, plans_of
+from tests.helpers import assert_same_bits, plans_of, random_numbers
 from tests.kernels.cases import CASES, case
+from tritensor._arrays import devices
 from tritensor._executors.triton_path import gpu, tuning, tuning_file
 from tritensor._plan.schedule import Setting
 
@@ -50,6 +52,39 @@ def every_pattern():
         assert (result.device, len(gpus.launches)) == ("cuda:0", 1)
         assert_same_bits(result.to("cpu"), expected)
         assert tt.equal(x, x.contiguous())
+
+
+def fused_calls_are_one_launch():
+    values, chosen = random_numbers((3, 8, 16, 3), "uint8").transpose(0, 3, 1, 2), np.array([True, False, True])
+    scale = np.array([0.5, 1, 2], np.float32)[:, None, None]
+    x, *options = (tt.wrap(array).to("cuda:1") for array in (values, scale, chosen))
+    for bias in (0.1, -1e300):
+        gpus.launches.clear()
+        y = tt.flip(x, (1, 3), dtype="float64", scale=options[0], bias=bias, samples=options[1])
+        assert gpus.launches == [(1, 1, 101)]
+        assert_same_bits(y.to("cpu"), references.fused(values, (1, 3), "float64", scale, bias, chosen))
+    assert tt.copy(x, scale=options[0]).tolist() == (values * scale).tolist()
+    assert tt.flip_(x, 2).tolist() == values[:, :, ::-1].tolist()
+
+
+def a_state_is_read_back_once_for_each_device():
+    state = {f"w{k}": random_numbers((k, 7), "bfloat16", k) for k in range(12)}
+    ours, theirs = ({name: tt.wrap(x).to(f"cuda:{len(x) % 2}") for name, x in state.items()} for _ in range(2))
+    theirs["w9"][4, 2] = 200
+    with patch.object(torch.Tensor, "cpu", autospec=True, side_effect=lambda x: x) as reads:
+        report, digest = tt.compare_state(ours, theirs, atol=0.5), tt.fingerprint(ours)
+    assert (report.differences, report.comparisons["w9"].first_index) == ({"w9": "values"}, (4, 2))
+    assert (digest, reads.call_count) == (tt.fingerprint(state), 4)
+
+
+def a_checkpoint_crosses_in_small_pieces():
+    saved = random_numbers((3, 300, 150), "float64")[::-1].mT
+    live, sizes, allocate = tt.wrap(saved).to("cuda", memory_format="contiguous"), [], devices.gpu_bytes
+    live[2, 149, 298] = live[1, 0, 7] = 500
+    with patch.object(devices, "gpu_bytes", lambda count, device: sizes.append(count) or allocate(count, device)):
+        found = tt.compare_state({"w": saved}, {"w": live}).comparisons["w"]
+    references.assert_comparison(found, references.comparison(saved, live.to("cpu").numpy()))
+    assert max(sizes) <= 2**19
 
 
 def own_device_and_stream():
@@ -137,6 +172,9 @@ def profiler_hooks():
     "scenario",
     [
         every_pattern,
+        fused_calls_are_one_launch,
+        a_state_is_read_back_once_for_each_device,
+        a_checkpoint_crosses_in_small_pieces,
         tuned_settings,
         profiler_hooks,
         own_device_and_stream,

@@ -54,6 +54,23 @@ CASES = {
     "stepped": ("general", random_numbers((5, 9000), "int16")[::2, ::-11], "int16"),
     "stepped_complex": ("general", random_numbers((3000,), "complex64")[::11], "complex128"),
 }
+ONE_OF_EACH_PATTERN = list({pattern: name for name, (pattern, *_) in reversed(CASES.items())}.values())
+
+
+# The pattern that `flip_` must get: a shape, a dtype and dims.
+SWAPS = {
+    "rows": ((6, 1024), "bfloat16", [1]),
+    "interleaved": ((5, 320, 3), "uint8", [1]),
+    "general": ((7, 9, 131), "int16", [0, 1, 2]),
+}
+
+
+def on_path(path, source):
+    """The same view of a copy of the source's buffer."""
+    base = source.base if source.base is not None else source
+    layout = tt.wrap(source)
+    offset = (source.ctypes.data - base.ctypes.data) // source.itemsize
+    return path.wrap(base).as_strided(layout.shape, layout.stride(), offset)
 
 
 def case(name):

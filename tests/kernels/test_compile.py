@@ -8,7 +8,7 @@ import torch
 
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, np_dtype
-from tests.kernels.cases import CASES, case
+from tests.kernels.cases import CASES, ONE_OF_EACH_PATTERN, SWAPS, case
 from tritensor._executors.triton_path import report
 from tritensor._plan import schedule
 from tritensor._plan.schedule import SETTINGS
@@ -17,10 +17,11 @@ pytestmark = pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 
 
 def compiled(function, *args, target, **kwargs):
-    (launch,) = tt.explain(function, *args, target=target, **kwargs).launches
-    assert launch.compiled.asm["hsaco" if target.startswith("gfx") else "cubin"]
-    assert target.startswith("gfx") or not launch.code.spilled
-    return launch.compiled
+    launches = tt.explain(function, *args, target=target, **kwargs).launches
+    for launch in launches:
+        assert launch.compiled.asm["hsaco" if target.startswith("gfx") else "cubin"]
+        assert target.startswith("gfx") or not launch.code.spilled
+    return launches[0].compiled
 
 
 def zeros(dtype):
@@ -35,11 +36,42 @@ def test_patterns(name, target, index_bits):
     assert compiled(tt.equal, source, expected, target=target).name.startswith("tritensor_equal_")
 
 
+@pytest.mark.parametrize("name", ONE_OF_EACH_PATTERN)
+def test_the_other_kernels(name, target, size_class):
+    source, expected = case(name)
+    source, expected = (source[None], expected[None]) if source.ndim == 1 else (source, expected)
+    terms = {"scale": np.ones((len(source), *[1] * (source.ndim - 1)), np.float32), "bias": 0.5}
+    compiled(tt.copy, source, out=expected, **terms, target=target)
+    compiled(tt.flip, source[..., ::-1], -1, out=expected, samples=np.ones(len(source), bool), target=target)
+    compiled(tt.compare, source, expected, target=target)
+    compiled(tt.fingerprint, source, target=target)
+
+
+@pytest.mark.parametrize("pattern", SWAPS)
+def test_swaps(pattern, target, index_bits):
+    shape, dtype, dims = SWAPS[pattern]
+    assert compiled(tt.flip_, tt.empty(shape, dtype=dtype), dims, target=target).name.startswith("tritensor_swap")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_terms_compare_and_fingerprint_of_each_dtype(dtype, target):
+    x = zeros(dtype)
+    compiled(tt.compare, x, x, equal_nan=True, target=target)
+    compiled(tt.fingerprint, x, target=target)
+    if dtype not in COMPLEX:
+        compiled(tt.copy, x, scale=x, bias=1, dtype=dtype, target=target)
+
+
+def test_scale_and_bias_are_not_fused_into_one_rounding(target):
+    code = compiled(tt.copy, zeros("float32"), scale=3, bias=zeros("float32"), target=target).asm
+    assert not re.search(r"fma\.rn\.f32|v_(pk_)?fmac?_f32", code.get("ptx") or code["amdgcn"])
+
+
 @pytest.mark.parametrize("setting", SETTINGS[1:], ids=str)
 def test_tunable_settings(setting, target, monkeypatch):
     monkeypatch.setattr(report, "DEFAULT_SETTING", setting)
     monkeypatch.setattr(schedule, "_LARGE_TRAFFIC", 0)
-    for name in {pattern: name for name, (pattern, *_) in reversed(CASES.items())}.values():
+    for name in ONE_OF_EACH_PATTERN:
         source, expected = case(name)
         (launch,) = tt.explain(tt.copy, source, out=expected, target=target).launches
         assert launch.compiled.metadata.num_warps == setting.warps

@@ -7,9 +7,9 @@ import pytest
 
 import tritensor as tt
 from tests.helpers import assert_same_bits, plans_of, random_numbers
-from tests.kernels.cases import CASES, case
+from tests.kernels.cases import CASES, case, on_path
+from tests.kernels.watching import watching
 from tritensor import kernels
-from tritensor._executors.triton_path import interpreter
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -24,33 +24,20 @@ def test_every_pattern_has_a_case():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_byte_is_written_once(name, index_bits, monkeypatch):
+def test_each_byte_is_written_once(name, index_bits):
     source, expected = case(name)
-    out, writes, run = np.zeros_like(expected), np.zeros(expected.nbytes, int), interpreter.interpret_programs
-
-    def counting(variant, arguments, programs, chosen, watcher):
-        def count(kind, addresses, size):
-            if kind == "store":
-                np.add.at(writes, addresses.astype(np.int64)[:, None] - out.ctypes.data + np.arange(size), 1)
-            return watcher(kind, addresses, size)
-
-        assert variant.types[3] == f"i{index_bits}"
-        run(variant, arguments, programs, chosen, count)
-
-    monkeypatch.setattr(interpreter, "interpret_programs", counting)
-    with tt.interpret():
+    out = np.zeros_like(expected)
+    with tt.interpret(), watching() as seen:
         tt.copy(source, out=out)
     assert_same_bits(out, expected)
-    assert (writes == 1).all()
+    seen.assert_wrote_once(out)
+    assert {variant.types[3] for variant in seen.variants} == {f"i{index_bits}"}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_on_every_path(path, name, size_class):
     source, expected = case(name)
-    base = source.base if source.base is not None else source
-    layout = tt.wrap(source)
-    offset = (source.ctypes.data - base.ctypes.data) // source.itemsize
-    x = path.wrap(base).as_strided(layout.shape, layout.stride(), offset)
+    x = on_path(path, source)
     assert_same_bits(tt.copy(x, dtype=expected.dtype, memory_format="contiguous"), expected)
 
     twin = np.ascontiguousarray(source)

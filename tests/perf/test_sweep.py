@@ -11,8 +11,9 @@ from click.testing import CliRunner
 import tritensor as tt
 from tritensor import perf
 from tritensor._executors.numpy_path import executor
-from tritensor.perf import clocks, machines, sweeping
+from tritensor.perf import clocks, machines, memory, sweeping
 from tritensor.perf.cli import main
+from tritensor.perf.peers import peer_call
 from tritensor.perf.trials import TorchTrial
 from tritensor.perf.workloads import select
 
@@ -45,11 +46,13 @@ def test_options_may_be_single_values_or_iterators():
     assert sweep(ROW, sizes=49152, dtypes=torch.half, peers=())[0]["dtype"] == "float16"
 
 
-@pytest.mark.parametrize("op", ["copy", "equal"])
+@pytest.mark.parametrize("op", ["copy", "flip_", "equal", "compare"])
 def test_a_wrong_result_is_not_timed(monkeypatch, op):
     monkeypatch.setattr(executor, "move_for", lambda plan: lambda target, source: None)
     monkeypatch.setattr(executor, "same", lambda *args: True)
-    (record,) = sweep(ROW | {"op": op})
+    monkeypatch.setattr(tt, "flip_", lambda x, dims: x)
+    monkeypatch.setattr(tt, "compare", lambda *args, **kwargs: tt.Comparison(0, None, 0, 0, 1))
+    (record,) = sweep(ROW | {"op": op, "views": [["flip", [0]]]})
     assert (record["seconds"], record["error"]) == (None, "wrong result, so not timed")
 
 
@@ -70,9 +73,32 @@ def test_a_peer_that_cannot_run_loses_one_ratio():
 def test_the_gpus_trial_on_each_path(path, workload):
     trial = TorchTrial(workload.case().resized(2**16), path.device)
     assert trial.check()
-    theirs = trial.peer("torch")()
-    assert theirs is (workload.op == "equal") if workload.op != "copy" else tt.equal(theirs, trial.expected)
-    assert trial.peer("copy")().numel() == trial.case.traffic // 2
+    assert trial.check(), "the check must leave the arrays as it found them"
+    theirs = peer_call("torch", trial)()
+    if workload.op in ("copy", "flip_"):
+        assert tt.equal(theirs, trial.expected)
+    elif workload.op != "fingerprint":
+        assert theirs is (workload.op != "unequal")
+    assert peer_call("copy", trial)().numel() == trial.case.traffic // 2
+
+
+def test_peak_memory_beside_each_peer():
+    fused, compared, plain = sweep(["normalise_hwc_to_chw_1333", "compare_float32", ROW], sizes=2**23)
+    result = fused["bytes"] * 4 / 5
+    assert result <= fused["peak_bytes"] < 1.5 * result < min(fused["torch_peak_bytes"], fused["numpy_peak_bytes"])
+    assert 0 < compared["peak_bytes"] < compared["bytes"] / 2 < compared["assert_close_peak_bytes"]
+    assert (compared["vs_assert_close"] > 0, fused["vs_assert_close"], plain["peak_bytes"]) == (True, None, None)
+    assert "Peak MB" in command("bench", "mirror_in_place", "--device=cpu", "--size=1MB").stdout
+
+
+def test_peak_memory_on_a_gpu_leaves_out_what_was_held_before():
+    held = {"now": 100, "peak": 900}
+    cuda = SimpleNamespace(
+        reset_peak_memory_stats=lambda: held.update(peak=held["now"]),
+        memory_allocated=lambda: held["now"],
+        max_memory_allocated=lambda: held["peak"],
+    )
+    assert memory.device_peak(SimpleNamespace(cuda=cuda), lambda: held.update(peak=held["peak"] + 30), "torch") == 30
 
 
 def test_the_compiled_peer(monkeypatch):
@@ -196,6 +222,11 @@ def test_explain():
         "sector waste",
     ]:
         assert fact in text
+
+
+def test_explain_of_every_op():
+    text = command("explain", "mirror_some", "mirror_in_place", "compare_float32", "fingerprint_float32").stdout
+    assert all(f"tritensor_{kernel}_rows" in text for kernel in ("samples", "swap", "compare", "fingerprint"))
 
 
 def test_explain_needs_no_memory(tmp_path):

@@ -12,7 +12,7 @@ ROW = {"name": "mine", "shape": [4, 6], "dtype": "float32", "views": [["flip", [
 
 def test_the_built_in_workloads():
     workloads = select()
-    assert len({workload.name for workload in workloads}) == len(workloads) == 42
+    assert len({workload.name for workload in workloads}) == len(workloads) == 53
     assert tuple(dict.fromkeys(workload.group for workload in workloads)) == GROUPS
 
 
@@ -27,6 +27,23 @@ def test_choosing():
     ]:
         with pytest.raises(ValueError, match=message):
             select(**choice)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"channel_dim": 2}, "'channel_dim'.*no dim 2"),
+        ({"channel_dim": True}, "'channel_dim'.*integer"),
+        ({"channel_dim": 0, "op": "equal"}, "'channel_dim'.*op 'copy'"),
+        ({"channel_dim": 0, "dtype": "complex64"}, "'channel_dim'.*complex64"),
+        ({"samples": [True]}, "'samples'.*boolean"),
+        ({"samples": True, "views": [["flip", [0]]]}, "'samples'.*dim 0"),
+        ({"op": "flip_", "out_dtype": "int8"}, "'out_dtype'.*casts nothing"),
+    ],
+)
+def test_options_that_do_not_fit_the_row(fields, message):
+    with pytest.raises(ValueError, match=f"row 1.*{message}"):
+        select(ROW | fields)
 
 
 def test_views_apply_in_order():

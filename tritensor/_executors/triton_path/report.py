@@ -47,7 +47,7 @@ class CompiledLaunch:
 
     def __str__(self) -> str:
         walk, schedule = self.plan.walk, self.launch.schedule
-        sizes, source, target = zip(*reversed(walk.axes), strict=True)
+        sizes, source, target = zip(*(axis[:3] for axis in reversed(walk.axes)), strict=True)
         lines = {
             "merged shape": sizes,
             "source": f"{walk.source.element} at strides {source}",

@@ -1,0 +1,114 @@
+"""Every kernel over every pattern, at every tunable setting. The interpreter refuses any access out of bounds."""
+
+import numpy as np
+import pytest
+
+import tritensor as tt
+from tests import references
+from tests.helpers import assert_same_bits, np_dtype, random_bits, with_setting
+from tests.kernels.cases import CASES, ONE_OF_EACH_PATTERN, SWAPS, on_path
+from tests.kernels.watching import byte_addresses, watching
+from tritensor._plan.schedule import SETTINGS
+
+
+def copy(path, source, dtype, scale=None, bias=None, samples=None):
+    """As a flip of forward strides, into the middle of a buffer of noise."""
+    dims = [dim for dim, stride in enumerate(source.strides) if stride < 0 and (dim or samples is None)]
+    x, forwards = on_path(path, source).flipped(dims), np.flip(source, dims)
+    given = {"scale": scale, "bias": bias, "samples": samples}
+    expected = random_bits(source.size + 32, dtype)
+    buffer = path.wrap(expected)
+    out = buffer[16:-16].view(source.shape)
+    expected[16:-16] = references.fused(forwards, dims, dtype, **given).ravel()
+    options = {name: path.torch(value) for name, value in given.items() if value is not None}
+    with watching() as seen:
+        tt.flip(x, dims, out=out, **options)
+    assert_same_bits(buffer, expected)
+    if path.name == "interpreter":
+        seen.assert_wrote_once(out)
+
+
+def terms(path, source, dtype, **more):
+    """One varies along the fastest dim, and the other along all the rest."""
+    if "complex" not in dtype:
+        generator = np.random.default_rng(1)
+        scale = generator.random(source.shape[-1], np.float32)
+        copy(path, source, dtype, scale, generator.integers(0, 20, (*source.shape[:-1], 1)).astype(np.float16), **more)
+
+
+def samples(path, source, dtype):
+    if min(source.strides[1:], default=0) >= 0:
+        source = source[..., ::-1] if source.ndim > 1 else source[::-1].reshape(1, -1)
+    chosen = np.arange(len(source)) % 3 != 1
+    copy(path, source, dtype, samples=chosen)
+    terms(path, source, dtype, samples=~chosen)
+
+
+def equal(path, source, dtype):
+    x, twin = on_path(path, source), np.ascontiguousarray(source).copy()
+    assert tt.equal(x, path.torch(twin))
+    twin.flat[-1] = 101
+    assert not tt.equal(x, path.torch(twin))
+
+
+def compare(path, source, dtype):
+    other, generator = source.astype(np.complex64).real.astype(np_dtype(dtype), order="C"), np.random.default_rng(2)
+    other.flat[[*generator.integers(other.size // 3, other.size, 40), -1]] = 112
+    found = tt.compare(on_path(path, source), path.torch(other), rtol=0.125, atol=1)
+    references.assert_comparison(found, references.comparison(source.real, other.real, 0.125, 1))
+
+
+def fingerprint(path, source, dtype):
+    assert tt.fingerprint(on_path(path, source)) == references.fingerprint(source)
+
+
+TASKS = {task.__name__: task for task in (copy, terms, samples, equal, compare, fingerprint)}
+
+
+@pytest.mark.parametrize("task", ["terms", "samples", "compare", "fingerprint"])
+@pytest.mark.parametrize("name", CASES)
+def test_every_case(path, name, task):
+    TASKS[task](path, *CASES[name][1:])
+
+
+@pytest.mark.parametrize("size_class", ["large"], indirect=True)
+@pytest.mark.parametrize("path", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+@pytest.mark.parametrize("task", TASKS)
+def test_every_pattern_at_every_setting(path, size_class, task, setting):
+    with with_setting(path, setting), watching() as seen:
+        for name in ONE_OF_EACH_PATTERN:
+            TASKS[task](path, *CASES[name][1:])
+    if path.name == "interpreter":
+        assert {variant.warps for variant in seen.variants} == {setting.warps}
+        # A fingerprint reads one side, so nothing is transposed for it.
+        assert task == "fingerprint" or patterns_in(seen) == {pattern for pattern, *_ in CASES.values()}
+
+
+@pytest.mark.parametrize("index_bits", [64], indirect=True)
+@pytest.mark.parametrize("task", TASKS)
+def test_every_pattern_with_wide_offsets(path, index_bits, task):
+    with watching() as seen:
+        for name in ONE_OF_EACH_PATTERN:
+            TASKS[task](path, *CASES[name][1:])
+    assert {variant.types[-3] for variant in seen.variants} <= {"i64"}
+
+
+def patterns_in(seen):
+    return {variant.constants[0].__name__ for variant in seen.variants}
+
+
+@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+@pytest.mark.parametrize("pattern", SWAPS)
+def test_a_swap_writes_each_byte_at_most_once(path, size_class, index_bits, pattern, setting):
+    shape, dtype, dims = SWAPS[pattern]
+    expected = random_bits((shape[0] + 2, *shape[1:]), dtype)
+    buffer = path.wrap(expected)
+    expected[1:-1] = np.flip(expected[1:-1], dims)
+    with with_setting(path, setting), watching() as seen:
+        tt.flip_(buffer[1:-1], dims)
+    assert_same_bits(buffer, expected)
+    if path.name == "interpreter":
+        stored = np.concatenate(seen.stored)
+        assert (len(np.unique(stored)), pattern in patterns_in(seen)) == (len(stored), True)
+        assert np.isin(stored, byte_addresses(buffer[1:-1])).all()
