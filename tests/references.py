@@ -17,7 +17,11 @@ def fused(x, dims, dtype, scale=None, bias=None, samples=None):
     if samples is not None:
         values = np.where(np.reshape(samples, (-1, *[1] * (x.ndim - 1))), values, x)
     if scale is None and bias is None:
-        return values if values.dtype == np_dtype(dtype) else values.astype(np.float32).astype(np_dtype(dtype))
+        return (
+            values
+            if values.dtype == np_dtype(dtype)
+            else values.astype(dtype if "complex" in dtype else np.float32).astype(np_dtype(dtype))
+        )
     work = np.float64 if "float64" in (x.dtype.name, dtype) else np.float32
     values = values.astype(work)
     values = values if scale is None else values * np.asarray(scale).astype(work)

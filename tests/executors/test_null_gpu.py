@@ -71,10 +71,11 @@ def a_state_is_read_back_once_for_each_device():
     state = {f"w{k}": random_numbers((k, 7), "bfloat16", k) for k in range(12)}
     ours, theirs = ({name: tt.wrap(x).to(f"cuda:{len(x) % 2}") for name, x in state.items()} for _ in range(2))
     theirs["w9"][4, 2] = 200
-    with patch.object(torch.Tensor, "cpu", autospec=True, side_effect=lambda x: x) as reads:
+    reads = []
+    with patch.object(torch.Tensor, "cpu", lambda x: reads.append(x) or x):
         report, digest = tt.compare_state(ours, theirs, atol=0.5), tt.fingerprint(ours)
     assert (report.differences, report.comparisons["w9"].first_index) == ({"w9": "values"}, (4, 2))
-    assert (digest, reads.call_count) == (tt.fingerprint(state), 4)
+    assert (digest, len(reads)) == (tt.fingerprint(state), 4)
 
 
 def a_checkpoint_crosses_in_small_pieces():

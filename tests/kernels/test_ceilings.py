@@ -1,5 +1,6 @@
 """The ceilings that can be held with no GPU. They are counts from the compiler and the interpreter, not timings."""
 
+from dataclasses import replace
 from functools import cache
 from statistics import median
 
@@ -28,13 +29,35 @@ def test_instruction_cost(groups, middle, worst):
     assert max(costs.values()) <= worst, costs
 
 
+def test_the_cost_of_compare_and_fingerprint_on_contiguous_floats():
+    costs = [launch.instruction_cost for name, launch in launches("compare").items() if "channels_last" not in name]
+    assert (len(costs), median(costs) <= 120, max(costs) <= 180) == (4, True, True), costs
+
+
+@pytest.mark.parametrize("name", [each.name for each in select("fused") if each.channel_dim and not each.samples])
+def test_per_channel_terms_add_at_most_25(name):
+    function, arguments, options = replace(select(name)[0].case(), channel_dim=None).dry_call()
+    (plain,) = tt.explain(function, *arguments, target="sm_90", **options).launches
+    assert launches("fused")[name].instruction_cost <= plain.instruction_cost + 25
+
+
+@pytest.mark.parametrize("samples", [False, True])
+@pytest.mark.parametrize(("channels", "dtype"), [(2, "bfloat16"), (3, "bfloat16"), (3, "float32"), (4, "float16")])
+@pytest.mark.parametrize("memory_format", ["contiguous", "channels_last"])
+def test_the_larger_blocks_of_terms_do_not_spill(samples, channels, dtype, memory_format):
+    x, term = empty(64, 224, 224, channels, dtype="uint8").permute(0, 3, 1, 2), tt.empty((channels, 1, 1))
+    options = {"scale": term, "bias": term, "samples": empty(64, dtype="bool") if samples else None}
+    (launch,) = tt.explain(tt.flip, x, 3, dtype=dtype, memory_format=memory_format, target="sm_90", **options).launches
+    assert not launch.code.spilled
+
+
 def test_basic_accesses_are_16_bytes_wide():
     for name, launch in launches("basic", "equal").items():
         assert launch.code.load_bytes == (16,), name
         assert launch.code.store_bytes == ((16,) if launch.plan.writes else (1,)), name
 
 
-@pytest.mark.parametrize("groups", [("basic", "equal"), ("real",), ("small",)])
+@pytest.mark.parametrize("groups", [("basic", "equal"), ("real",), ("small",), ("fused",), ("compare",)])
 def test_sector_waste_and_the_guards(groups):
     for name, launch in launches(*groups).items():
         assert max(launch.sector_waste) <= 1.5, name
@@ -90,3 +113,12 @@ def test_200_shapes_of_one_pattern_compile_at_most_8_times(family):
     plans = [plans_of(tt.copy, FAMILIES[family](k), memory_format="contiguous")[0] for k in range(200)]
     variants = {launch_for(part, True, DEFAULT_SETTING).variant for plan in plans for part in plan.parts}
     assert len(variants) <= 8, [(variant.constants[1:3], len(str(variant.types))) for variant in variants]
+
+
+@pytest.mark.parametrize("family", ["reversed bytes", "images", "crops"])
+def test_fused_calls_compile_at_most_8_times_too(family):
+    variants = set()
+    for x in map(FAMILIES[family], range(200)):
+        options = {"scale": tt.empty((3, 1, 1)), "bias": len(x) / 7, "memory_format": "contiguous"}
+        variants |= {launch_for(plan, True, DEFAULT_SETTING).variant for plan in plans_of(tt.copy, x, **options)}
+    assert len(variants) <= 8
