@@ -1,30 +1,96 @@
+"""Every example in the README and the manual is run. A page's Python blocks share one namespace."""
+
 import json
 import re
-from pathlib import Path
+import shlex
+from functools import partial
 
-import numpy as np
 import pytest
+import torch
+from click.testing import CliRunner
 
 import tritensor as tt
+from tests.commands import ROOT, TORCHRUN, output_of
+from tritensor import perf
 from tritensor._executors.triton_path import tuning_file
+from tritensor.perf import clocks, machines
+from tritensor.perf.cli import main
 from tritensor.perf.workloads import select
 
-ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
-def test_the_examples_run(page):
-    examples = blocks(page, "python")
-    assert examples
-    for example in examples:
-        exec(example, {"np": np, "tt": tt})
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_python_examples(page, tmp_path, capsys):
+    names = {"__name__": "example"}
+    for example in blocks(page, "python"):
+        if example.startswith("# torchrun"):
+            (tmp_path / "script.py").write_text(example)
+            output_of(*TORCHRUN, "script.py")
+        else:
+            exec(example, names)
+    printed = capsys.readouterr().out
+    assert all(output in printed for output in blocks(page, "output")), printed
+
+
+def test_each_idiom_gives_what_torch_does():
+    rows = re.findall(r"^\| `(.+)` \| `(tt\..+)` \|$", text_of("docs/training.md"), re.MULTILINE)
+    assert len(rows) > 10
+    for row in rows:
+        results = []
+        for expression in row:
+            torch.manual_seed(0)
+            exec(blocks("docs/training.md", "python")[0], names := {})
+            results.append(eval(expression, names))
+        torch.testing.assert_close(*results, check_stride=True, msg=row[0])
+
+
+@pytest.mark.parametrize(
+    "line", [line for page in PAGES for line in re.findall("^tritensor (.*)", "".join(blocks(page, "sh")), re.M)]
+)
+def test_the_commands(line, tmp_path, monkeypatch):
+    """On the CPU, at small sizes, with no real clock or C++ compiler."""
+    (tmp_path / "mine.json").write_text(blocks("docs/performance.md", "json")[0])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(machines, "HOST_TRAFFIC", 2**16)
+    monkeypatch.setattr(clocks, "wall_clock", lambda call, repeats: [1.0] * repeats)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    result = CliRunner().invoke(main, shlex.split(line, comments=True), catch_exceptions=False)
+    if line.startswith("tune"):
+        assert (result.exit_code, "GPU" in result.stderr) == (1, True)
+    else:
+        assert result.exit_code == 0, result.output
 
 
 def test_the_example_files_open(tmp_path):
     (tmp_path / "tuning.json").write_text(blocks("docs/tuning.md", "json")[0])
     assert list(tuning_file.read(tmp_path / "tuning.json").values()) == [(8, -1)]
     assert select(json.loads(blocks("docs/performance.md", "json")[0]))[0].case().shape == (64, 3, 224, 224)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", re.sub("```.*?```", "", text_of(page), flags=re.S)):
+        text = text_of((ROOT / page).parent / target if target else page)
+        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", text, re.M)]
+
+
+def test_only_what_the_reference_lists_is_public():
+    reference = text_of("docs/reference.md")
+    assert {name for name in vars(tt) if not name.startswith("_")} - {"kernels", "perf"} == set(tt.__all__)
+    assert [name for name in tt.__all__ if f"tt.{name}" not in reference] == []
+    assert [name for name in dir(tt.Tensor) if name[0] != "_" and not re.search(rf"`{name}\b", reference)] == []
+    assert (perf.__all__, tt.distributed.__all__) == (["sweep", "tune"], ["diverged"])

@@ -22,10 +22,10 @@ def doublings_for(walk: Walk, task: Task, usual: Schedule) -> int:
         return -halvings if hasattr(config, "lanes") else -1 - halvings
     if not (isinstance(task, Copy) and task.work and walk.tracks):
         return 0
-    if usual.pattern == "interleaved" and may_grow and config.channels <= 4 and task.work.size == 4:
+    if usual.pattern == "interleaved" and may_grow and config.channels in (3, 4) and task.work.size == 4:
         # A thread loads each channel's terms once, however many pixels it has.
         byte_vectors = config.source_vector > 1 == walk.source.element.size and config.pixels <= 8
         # A float32 target that is interleaved holds a whole block in registers twice.
         roomy = config.channels == 3 and (walk.target.element.size == 2 or walk.axes[0].size > config.channels)
-        return 1 + (byte_vectors and roomy) if task.wanted is None else int(config.channels > 2)
+        return 1 + (byte_vectors and roomy and task.wanted is None)
     return -2 if usual.pattern == "spans" else 0

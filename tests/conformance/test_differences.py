@@ -1,0 +1,130 @@
+"""Each row of docs/differences.md: what torch does, and what tritensor does instead."""
+
+import copy
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import tritensor as tt
+from tests.commands import ROOT
+from tests.training import test_distributed
+
+
+def both(*shape):
+    x = torch.arange(float(np.prod(shape))).view(shape)
+    return x, tt.wrap(x.clone())
+
+
+def test_every_row_has_a_test():
+    rows = re.findall(r"`(\w+)` \|$", (ROOT / "docs/differences.md").read_text(encoding="utf-8"), re.MULTILINE)
+    here = [name.removeprefix("test_") for name in globals() if name.startswith("test_")]
+    assert rows == [*here[1:], test_distributed.refusals.__name__]
+
+
+def test_negative_strides():
+    theirs, ours = both(3)
+    with pytest.raises(ValueError, match="step"):
+        theirs[::-1]
+    assert (ours[::-1].tolist(), ours[::-1].stride()) == ([2, 1, 0], (-1,))
+
+
+@pytest.mark.parametrize("call", [lambda x: x.view(4), lambda x: x.flip(0, 0), lambda x: x.as_strided((4,), (1,))])
+def test_error_classes(call):
+    for x, error in zip(both(3), (RuntimeError, ValueError), strict=True):
+        with pytest.raises(error):
+            call(x)
+
+
+def test_advanced_indexing():
+    theirs, ours = both(3)
+    assert theirs[[2, 0]].tolist() == [2, 0]
+    with pytest.raises(TypeError, match="cannot index"):
+        ours[[2, 0]]
+
+
+def test_comparison_operators():
+    theirs, ours = both(1)
+    assert theirs == theirs
+    with pytest.raises(TypeError, match=r"tt\.equal"):
+        assert ours == ours
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+def test_complex_to_real():
+    z = torch.tensor(1 + 2j)
+    assert z.float() == 1
+    with pytest.raises(TypeError, match="imaginary"):
+        tt.copy(z, dtype="float32")
+
+
+def test_floats_to_integers(path):
+    assert tt.copy(path.torch([300.0, -1, np.nan]), dtype="uint8").tolist() == [255, 0, 0]
+
+
+def test_terms_in_float32(path):
+    x = path.torch([129], "bfloat16")
+    assert ((x * 3 - 384).item(), tt.copy(x, scale=3, bias=-384).item()) == (4, 3)
+
+
+def test_equal_of_float8():
+    x = torch.ones(3)
+    with pytest.raises(RuntimeError):
+        torch.equal(x, x.to(torch.float8_e5m2))
+    assert tt.equal(x, x.to(torch.float8_e5m2))
+
+
+def test_overlapping_copies():
+    theirs, ours = both(4)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        theirs[1:].copy_(theirs[:-1])
+    ours[1:].copy_(ours[:-1])
+    assert ours.tolist() == [0, 0, 1, 2]
+
+
+def test_targets_that_overlap_themselves():
+    theirs, ours = (x.as_strided((2, 2), (1, 1)) for x in both(3))
+    assert theirs.copy_(torch.ones(2, 2)).all()
+    with pytest.raises(ValueError, match="overlaps itself"):
+        ours.copy_(torch.ones(2, 2))
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more")
+def test_out_keeps_its_shape():
+    x = torch.ones(3)
+    assert (torch.neg(x, out=torch.empty(2, 3)).shape, tt.copy(x, out=torch.empty(2, 3)).shape) == ((3,), (2, 3))
+
+
+def test_to_contiguous():
+    assert [x.mT.to(memory_format=torch.contiguous_format).is_contiguous() for x in both(2, 3)] == [False, True]
+
+
+def test_contiguous_preserve():
+    theirs, ours = both(3)
+    assert theirs.contiguous(memory_format=torch.preserve_format) is theirs
+    with pytest.raises(ValueError, match="preserve"):
+        ours.contiguous(torch.preserve_format)
+
+
+def test_resize_as_preserve():
+    template = torch.empty(2, 3).mT
+    assert [x.resize_as_(template, memory_format=torch.preserve_format).stride() for x in both(6)] == [(2, 1), (1, 3)]
+
+
+def test_borrowed_memory():
+    theirs, ours = both(3)
+    assert theirs.resize_(50).shape == (50,)
+    with pytest.raises(ValueError, match="borrowed"):
+        ours.resize_(50)
+
+
+def test_pickles_of_views():
+    assert [copy.deepcopy(x[2::2]).storage_offset() for x in both(8)] == [2, 0]
+
+
+def test_assert_close_across_kinds():
+    x = torch.ones(3)
+    with pytest.raises(TypeError):
+        torch.testing.assert_close(x, x.numpy())
+    assert tt.assert_close(x, x.numpy()) is None
