@@ -1,24 +1,32 @@
-# `make bench` and `make test` each build their own virtual environment. `make gpu` uses the Python it is given.
+# Each target builds its own virtual environment, but for `make gpu`, which uses the Python that it is given.
 PYTHON ?= python3
+# TORCH=torch takes the newest.
 TORCH ?= torch==2.13.0
 OUT ?= results
+PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8
 
-.PHONY: bench test lint test-oldest-triton gpu rehearse-gpu
+.PHONY: bench test lint test-oldest-triton test-numpy-alone gpu rehearse-gpu
 
 bench: .venv-bench/ready
 	.venv-bench/bin/tritensor bench $(ARGS)
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports --no-logo
 
 test-oldest-triton: .venv-test/ready
 	.venv-test/bin/pip install --quiet --no-deps --upgrade --target .venv-test/oldest-triton triton==3.6.0
-	PYTHONPATH=$(CURDIR)/.venv-test/oldest-triton .venv-test/bin/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv-test/oldest-triton $(PYTEST) $(or $(ARGS),tests/kernels tests/executors tests/ops -k "not numpy")
+
+test-numpy-alone:
+	$(PYTHON) -m venv .venv-numpy
+	.venv-numpy/bin/pip install --quiet --editable . pytest
+	.venv-numpy/bin/python -m pytest --noconftest tests/test_numpy_alone.py
 
 gpu:
 	$(PYTHON) -m benchmarks.gpu_run $(OUT)

@@ -7,7 +7,7 @@ from shutil import copytree, ignore_patterns
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.commands import ROOT
 
 USE = """
 import pickle, sys
@@ -25,11 +25,6 @@ def python(code, cwd=ROOT):
 def test_the_numpy_path_imports_neither_torch_nor_triton():
     result = python(USE + "print(sorted({'torch', 'triton', 'click', 'pydantic'} & set(sys.modules)))")
     assert result.stdout == "[]\n", result.stderr
-
-
-def test_a_missing_dependency_is_named():
-    result = python("import sys; sys.modules.update(torch=None, triton=None)" + USE + "tt.explain(tt.copy, x)")
-    assert "pip install triton" in result.stderr.splitlines()[-1]
 
 
 def test_the_interpreter_needs_no_torch():

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from tritensor._executors.triton_path.launch import Variant
 from tritensor._optional import require
+from tritensor._plan.forms import CACHE_SIZE
 
 # Called with "load" or "store", the unmasked addresses and the item size. Returns whether to make the access.
 # A load that is not made gives ones.
@@ -116,7 +117,7 @@ def _typed(value: Any, name: Any) -> Any:
     return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
 
-@cache
+@lru_cache(CACHE_SIZE)
 def _as_python(function: Any) -> Any:
     return interpreter.InterpretedFunction(function).rewrite()
 
