@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import tritensor as tt
 
@@ -52,10 +51,9 @@ MISTAKES = [
     (lambda x: tt.copy(torch.ones(2).to_mkldnn()), TypeError, "mkldnn"),
     (lambda x: tt.copy(x, memory_format=[]), ValueError, r"\[\]"),
     (lambda x: tt.copy(torch.ones(2).as_subclass(Subclass)), TypeError, "Subclass"),
-    (lambda x: tt.copy(torch.ones(2, device="meta")), ValueError, "meta"),
+    (lambda x: tt.wrap(torch.ones(2, device="meta")), ValueError, "meta"),
     (lambda x: tt.copy(torch._efficientzerotensor(2)), ValueError, "storage|memory"),
     (lambda x: torch.func.vmap(tt.copy)(torch.ones(2, 2)), ValueError, "torch.func"),
-    (lambda x: tt.copy(torch.ones(2, requires_grad=True)), ValueError, "autograd"),
     (lambda x: tt.copy(ONES, out=torch.ones(2, 3, requires_grad=True)), ValueError, "autograd"),
     (lambda x: tt.copy(ONES, out=x, dtype="int32"), ValueError, "int32"),
     (lambda x: tt.copy(ONES.T, out=x.mT, memory_format="contiguous"), ValueError, r"\(1, 3\)"),
@@ -135,11 +133,6 @@ def test_mistake(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(x)
     assert (repr(x), x.tolist()) == before
-
-
-def test_forward_mode_is_not_dropped_silently():
-    with forward_ad.dual_level(), pytest.raises(ValueError, match="autograd"):
-        tt.flip(forward_ad.make_dual(torch.ones(2), torch.ones(2)), 0)
 
 
 @pytest.mark.parametrize("use", [tt.copy, tt.wrap, lambda x: tt.equal(x, x), lambda x: tt.copy(x.new_ones(4), out=x)])

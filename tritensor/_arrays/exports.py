@@ -27,18 +27,15 @@ def to_torch(operand: Operand, error: type[Exception] = ValueError) -> "torch.Te
     operand = _forwards(operand, error)
     if not operand.writable:
         raise error("this memory is read-only, which a torch tensor cannot be; call clone() first")
-    require("torch")
-    import torch
-    from torch.utils.dlpack import from_dlpack
-
-    form, owner = operand.form, operand.owner
+    library, form, owner = require("torch"), operand.form, operand.owner
+    tensor: torch.Tensor
     if is_torch(owner) and not (owner.is_conj() or owner.is_neg()):
         offset = (operand.address - owner.untyped_storage().data_ptr()) // form.element.size if form.count else 0
         tensor = _typed_alias(owner, form.element.name).as_strided(form.shape, form.strides, offset)
     elif form.count:
-        tensor = from_dlpack(dlpack.export(operand, dlpack_device(operand.device)))
+        tensor = library.from_dlpack(dlpack.export(operand, dlpack_device(operand.device)))
     else:
-        tensor = torch.empty(form.shape, dtype=torch_tensors().TORCH_DTYPES[form.element.name], device=operand.device)
+        tensor = library.empty(form.shape, dtype=getattr(library, form.element.name), device=operand.device)
     return tensor
 
 
