@@ -51,8 +51,7 @@ CASES = {
     "short_runs": ("spans", random_numbers((4, 5, 8, 6, 7), "uint8").transpose(3, 0, 2, 1, 4), "float16"),
     "rotated_hwc": ("spans", random_numbers((45, 37, 3), "uint8").transpose(1, 0, 2)[::-1], "uint8"),
     "short_stepped_rows": ("spans", random_numbers((50, 30), "complex128")[::2, ::-11], "complex64"),
-    "stepped": ("general", random_numbers((1, 27000), "int16")[:, ::-11], "int16"),
-    "stepped_rows": ("general", random_numbers((5, 9000), "int16")[::2, ::-11], "int16"),
+    "stepped": ("general", random_numbers((5, 9000), "int16")[::2, ::-11], "int16"),
     "stepped_complex": ("general", random_numbers((3000,), "complex64")[::11], "complex128"),
 }
 ONE_OF_EACH_PATTERN = list({pattern: name for name, (pattern, *_) in reversed(CASES.items())}.values())

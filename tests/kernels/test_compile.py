@@ -36,6 +36,7 @@ def test_patterns(name, target, index_bits):
     assert compiled(tt.equal, source, expected, target=target).name.startswith("tritensor_equal_")
 
 
+@pytest.mark.parametrize("size_class", ["large"], indirect=True)
 @pytest.mark.parametrize("name", ONE_OF_EACH_PATTERN)
 def test_the_other_kernels(name, target, size_class):
     source, expected = case(name)

@@ -67,22 +67,21 @@ TASKS = {task.__name__: task for task in (copy, terms, samples, equal, compare, 
 
 @pytest.mark.parametrize("task", ["terms", "samples", "compare", "fingerprint"])
 @pytest.mark.parametrize("name", CASES)
-def test_every_case(path, name, task):
+def test_every_case(path, size_class, name, task):
     TASKS[task](path, *CASES[name][1:])
 
 
-@pytest.mark.parametrize("size_class", ["large"], indirect=True)
 @pytest.mark.parametrize("path", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("setting", SETTINGS, ids=str)
 @pytest.mark.parametrize("task", TASKS)
-def test_every_pattern_at_every_setting(path, size_class, task, setting):
+def test_every_pattern_at_every_setting(path, task, setting):
     with with_setting(path, setting), watching() as seen:
         for name in ONE_OF_EACH_PATTERN:
             TASKS[task](path, *CASES[name][1:])
     if path.name == "interpreter":
         assert {variant.warps for variant in seen.variants} == {setting.warps}
-        # A fingerprint reads one side, so nothing is transposed for it.
-        assert task == "fingerprint" or patterns_in(seen) == {pattern for pattern, *_ in CASES.values()}
+        every = {"rows", "ragged", "general"} if task == "fingerprint" else {pattern for pattern, *_ in CASES.values()}
+        assert patterns_in(seen) == every
 
 
 @pytest.mark.parametrize("index_bits", [64], indirect=True)

@@ -170,7 +170,7 @@ def test_the_kernel_reads_once_and_stops_early(bytes_loaded, transposed):
 
 
 def test_programs_loop_over_more_blocks_than_the_grid_has(monkeypatch):
-    monkeypatch.setattr("tritensor._executors.triton_path.launch._EQUAL_PROGRAMS", 3)
+    monkeypatch.setattr("tritensor._executors.triton_path.launch._REDUCING_PROGRAMS", 3)
     a = np.zeros(40_000, np.int32)
     with tt.interpret():
         assert tt.equal(a, a.copy())

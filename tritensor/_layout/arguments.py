@@ -10,7 +10,8 @@ IntsLike = SupportsIndex | Sequence[SupportsIndex]
 
 
 def as_int(value: Any, name: str) -> int:
-    if not isinstance(value, bool):
+    # A torch bool passes for an index.
+    if type(value) is int or not (isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")):
         try:
             return index(value)
         except TypeError:

@@ -20,7 +20,11 @@ def doublings_for(walk: Walk, task: Task, usual: Schedule) -> int:
         # Each item takes several registers, however narrow it is.
         halvings = {1: 2, 2: 1}.get(walk.item_bytes, 0)
         return -halvings if hasattr(config, "lanes") else -1 - halvings
-    if not (isinstance(task, Copy) and task.work and walk.tracks):
+    if not (isinstance(task, Copy) and walk.tracks):
+        return 0
+    if usual.pattern == "spans":
+        return -2
+    if not task.work:
         return 0
     if usual.pattern == "interleaved" and may_grow and config.channels in (3, 4) and task.work.size == 4:
         # A thread loads each channel's terms once, however many pixels it has.
@@ -28,4 +32,4 @@ def doublings_for(walk: Walk, task: Task, usual: Schedule) -> int:
         # A float32 target that is interleaved holds a whole block in registers twice.
         roomy = config.channels == 3 and (walk.target.element.size == 2 or walk.axes[0].size > config.channels)
         return 1 + (byte_vectors and roomy and task.wanted is None)
-    return -2 if usual.pattern == "spans" else 0
+    return -1 if usual.pattern == "tiles" and walk.item_bytes == 1 else 0

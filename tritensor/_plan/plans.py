@@ -1,5 +1,6 @@
 """A plan is a walk and a task. Given a setting, it picks the access pattern that suits it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -23,8 +24,12 @@ _PROPOSERS = (
     spans.propose,
     tiles.propose_sparse,
 )
-# Those that cover the same pairs in each block when source and target change places.
-_SYMMETRIC_PROPOSERS = (rows.propose, interleaved.propose_symmetric)
+_FEWER_PROPOSERS: dict[type, tuple[Callable[[Problem], Schedule | None], ...]] = {
+    # Those that cover the same pairs in each block when source and target change places.
+    Swap: (rows.propose, interleaved.propose_symmetric),
+    # With one side there is nothing to rearrange, and a pixel's worth of hashes would spill.
+    Fingerprint: (rows.propose, ragged.propose),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +83,7 @@ class Plan:
 
     def _schedule(self, setting: Setting) -> Schedule:
         walk, problem = self.walk, self.problem(setting)
-        proposers = _SYMMETRIC_PROPOSERS if isinstance(self.task, Swap) else _PROPOSERS
+        proposers = _FEWER_PROPOSERS.get(type(self.task), _PROPOSERS)
         # Only host arrays can lie between item boundaries, and the interpreter takes those item by item.
         aligned = walk.source.aligned_to(1) and walk.target.aligned_to(1)
         schedules = (propose(problem) for propose in proposers if aligned)
