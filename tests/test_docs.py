@@ -83,7 +83,8 @@ def test_the_example_files_open(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", re.sub("```.*?```", "", text_of(page), flags=re.S)):
+    prose = re.sub(r"(`+).*?\1", "", text_of(page), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", prose):
         text = text_of((ROOT / page).parent / target if target else page)
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", text, re.M)]
 

@@ -9,7 +9,7 @@ import torch
 
 import tritensor as tt
 from tests.commands import ROOT
-from tests.training import test_distributed
+from tests.training.test_distributed import refusals
 
 
 def both(*shape):
@@ -20,7 +20,7 @@ def both(*shape):
 def test_every_row_has_a_test():
     rows = re.findall(r"`(\w+)` \|$", (ROOT / "docs/differences.md").read_text(encoding="utf-8"), re.MULTILINE)
     here = [name.removeprefix("test_") for name in globals() if name.startswith("test_")]
-    assert rows == [*here[1:], test_distributed.refusals.__name__]
+    assert rows == [*here[1:], refusals.__name__]
 
 
 def test_negative_strides():

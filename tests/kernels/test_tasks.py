@@ -36,6 +36,12 @@ def terms(path, source, dtype, **more):
         copy(path, source, dtype, scale, generator.integers(0, 20, (*source.shape[:-1], 1)).astype(np.float16), **more)
 
 
+def channel_terms(path, source, dtype):
+    if "complex" not in dtype:
+        scale = np.linspace(0.25, 1, source.shape[1], dtype=np.float32).reshape(-1, *[1] * (source.ndim - 2))
+        copy(path, source, dtype, scale, 3 * scale)
+
+
 def samples(path, source, dtype):
     if min(source.strides[1:], default=0) >= 0:
         source = source[..., ::-1] if source.ndim > 1 else source[::-1].reshape(1, -1)
@@ -62,13 +68,13 @@ def fingerprint(path, source, dtype):
     assert tt.fingerprint(on_path(path, source)) == references.fingerprint(source)
 
 
-TASKS = {task.__name__: task for task in (copy, terms, samples, equal, compare, fingerprint)}
+TASKS = {task.__name__: task for task in (copy, channel_terms, samples, equal, compare, fingerprint)}
 
 
-@pytest.mark.parametrize("task", ["terms", "samples", "compare", "fingerprint"])
+@pytest.mark.parametrize("task", [terms, samples, compare, fingerprint])
 @pytest.mark.parametrize("name", CASES)
 def test_every_case(path, size_class, name, task):
-    TASKS[task](path, *CASES[name][1:])
+    task(path, *CASES[name][1:])
 
 
 @pytest.mark.parametrize("path", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)

@@ -10,7 +10,7 @@ from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.operand import Operand
 from tritensor._arrays.torch_internals import is_recorded
 from tritensor._layout.layout import Ints
-from tritensor._plan.elements import ELEMENTS, with_lazy_bits
+from tritensor._plan.elements import ELEMENTS, WITH_LAZY_BITS
 from tritensor._plan.forms import CACHE_SIZE, Form, form_of
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ELEMENTS}
@@ -55,7 +55,7 @@ def _facts(
 ) -> tuple[Form, str]:
     if device.type not in (CPU, "cuda"):
         raise ValueError(f"device '{device}' is not supported; use a CPU, CUDA or ROCm tensor")
-    element = with_lazy_bits(as_element(dtype), conj, neg)
+    element = WITH_LAZY_BITS[as_element(dtype), conj, neg]
     return form_of(shape, strides, element), CPU if device.type == CPU else str(device)
 
 

@@ -1,7 +1,6 @@
 """What one item in memory is, and what two kinds of item are compared as."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -56,10 +55,13 @@ BITS = Element("bits", "bits", 0)
 # What is moved when values do not matter. No integer has 16 bytes, so complex128 stands in.
 WORDS = {size: ELEMENTS[f"uint{8 * size}"] for size in (1, 2, 4, 8)} | {16: ELEMENTS["complex128"]}
 
-
-@cache
-def with_lazy_bits(element: Element, conj: bool, neg: bool) -> Element:
-    return Element(element.name, element.kind, element.size, conj, neg) if conj or neg else element
+# By element, conj bit and neg bit.
+WITH_LAZY_BITS = {
+    (element, conj, neg): replace(element, conj=conj, neg=neg) if conj or neg else element
+    for element in ELEMENTS.values()
+    for conj in (False, True)
+    for neg in (False, True)
+}
 
 
 def check_cast(source: Element, target: Element) -> None:
