@@ -69,7 +69,7 @@ def main(steps: int, plain: bool) -> None:
         images = (prepare_plainly if plain else prepare)(frames, mirror, scale, bias)
         loss = nn.functional.cross_entropy(model(images), labels)
         optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         if rank == 0 and (step == 1 or step % 10 == 0):
             click.echo(f"step {step}: loss {loss.item():.6f}")

@@ -17,7 +17,7 @@ from tritensor._ops.fusion import Fusion
 from tritensor._ops.untraced import untraced
 from tritensor._ops.writing import dense_form
 
-LIBRARY = torch.library.Library("tritensor", "DEF")  # type: ignore[no-untyped-call]
+LIBRARY = torch.library.Library("tritensor", "DEF")
 
 # Each term is a tensor, a number or absent. `mask` is `samples`, with dims added so that it broadcasts.
 _OPTIONS = "Tensor? scale, Tensor? bias, Tensor? mask, Scalar? scale_number, Scalar? bias_number"
@@ -64,11 +64,11 @@ def _fusion(scale: Tensor | None, bias: Tensor | None, mask: Tensor | None, *num
 
 
 def _define(schema: str, real: Any, fake: Any = lambda *arguments: None) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     kernels = {"CompositeExplicitAutograd": untraced(real)}
     # torch would otherwise resolve its lazy bits with a copy of its own.
     for key, kernel in (kernels | dict.fromkeys(("Conjugate", "Negative"), torch.library.fallthrough_kernel)).items():
-        LIBRARY.impl(name, kernel, key)  # type: ignore[no-untyped-call]
+        LIBRARY.impl(name, kernel, key)
     torch.library.register_fake(f"tritensor::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.tritensor, name).default
 

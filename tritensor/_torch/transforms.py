@@ -88,7 +88,7 @@ class FlipInPlace(torch.autograd.Function):
 def flip_recorded_in_place(x: Tensor, dims: list[int]) -> None:
     def record() -> None:
         try:
-            FlipInPlace.apply(x, dims)  # type: ignore[no-untyped-call]
+            FlipInPlace.apply(x, dims)  # type: ignore[no-untyped-call, unused-ignore]
         except RuntimeError as error:
             raise ValueError(f"autograd cannot follow flip_ here, so use flip: {error}") from None
 
@@ -100,7 +100,7 @@ def order_of(x: Tensor) -> list[int] | None:
 
 
 def _primal(tensor: Tensor) -> Tensor:
-    primal: Tensor = torch.autograd.forward_ad.unpack_dual(tensor).primal  # type: ignore[no-untyped-call]
+    primal: Tensor = torch.autograd.forward_ad.unpack_dual(tensor).primal
     return primal
 
 
@@ -115,5 +115,5 @@ def _vmap(info: Any, batch_dims: tuple[Any, ...], x: Tensor, *arguments: Any) ->
     return move(x, [dim + 1 for dim in dims], dtype, order, follow, *options), 0
 
 
-LIBRARY.impl("move", torch_internals.autograd_kernel(move, Move), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
+LIBRARY.impl("move", torch_internals.autograd_kernel(move, Move), "Autograd", with_keyset=True)
 torch.library.register_vmap("tritensor::move", _vmap, lib=LIBRARY)
