@@ -4,6 +4,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 OUT ?= results
 PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8
+# What Triton's version can change. The random searches try the planner, and one run of them is enough.
+TRITON_TESTS = tests/kernels tests/executors tests/ops -m "not hypothesis" \
+	-k "not numpy and (test_patterns or not (sm_80 or gfx942))"
 
 .PHONY: bench test lint test-oldest-triton test-numpy-alone gpu rehearse-gpu
 
@@ -21,7 +24,7 @@ lint: .venv-test/ready
 
 test-oldest-triton: .venv-test/ready
 	.venv-test/bin/pip install --quiet --no-deps --upgrade --target .venv-test/oldest-triton triton==3.6.0
-	PYTHONPATH=$(CURDIR)/.venv-test/oldest-triton $(PYTEST) $(or $(ARGS),tests/kernels tests/executors tests/ops -k "not numpy")
+	PYTHONPATH=$(CURDIR)/.venv-test/oldest-triton $(PYTEST) $(or $(ARGS),$(TRITON_TESTS))
 
 test-numpy-alone:
 	$(PYTHON) -m venv .venv-numpy
