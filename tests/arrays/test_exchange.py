@@ -108,3 +108,15 @@ def test_an_unknown_dlpack_device():
     producer.__dlpack_device__ = lambda: (8, 0)
     with pytest.raises(ValueError, match="device type 8"):
         tt.wrap(producer)
+
+
+@pytest.mark.parametrize("call", [torch.nn.Linear(2, 2), torch.relu, torch.ones(2).copy_, lambda x: torch.cat([x, x])])
+def test_torch_ops_point_to_the_torch_view(call):
+    with pytest.raises(TypeError, match=r"takes no tritensor\.Tensor; pass its \.torch\(\)"):
+        call(tt.wrap(torch.ones(2)))
+
+
+@pytest.mark.parametrize("convert", [torch.as_tensor, torch.asarray, torch.from_dlpack, torch.tensor])
+def test_torch_converts_a_descriptor(convert):
+    values = torch.arange(6, dtype=torch.int16).view(2, 3)
+    tt.assert_close(convert(tt.wrap(values).mT), values.mT)

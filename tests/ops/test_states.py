@@ -129,7 +129,7 @@ def circular():
         ({"a": torch.eye(2).to_sparse()}, TypeError, "leaf 'a': a torch.sparse_coo"),
         ({"a": torch.ones(1, device="meta")}, ValueError, "leaf 'a': device 'meta'"),
         ({"state": {torch.ones(1): 1}}, TypeError, "key in 'state' is a Tensor"),
-        (torch.nn.Linear(1, 1), TypeError, "Linear"),
+        (torch.nn.Linear(1, 1), TypeError, r"Linear; .*\.state_dict\(\)"),
     ],
 )
 def test_bad_states(function, state, error, message):

@@ -92,7 +92,7 @@ def fingerprint(x: Any, *, version: int = 1) -> str:
     if as_int(version, "version") != fingerprints.VERSION:
         raise ValueError(f"fingerprint version {version} is unknown; use {fingerprints.VERSION}, or upgrade tritensor")
     if not (states.is_nest(x) or kinds.is_array(x) or isinstance(x, np.generic)):
-        raise TypeError(f"cannot fingerprint a {type(x).__name__}; pass an array, or a mapping or list of them")
+        raise TypeError(f"cannot fingerprint a {type(x).__name__}; pass an array, or a state such as .state_dict()")
     leaves = states.leaves_of(x)
     if any(map(kinds.is_dtensor, leaves.values())):
         from tritensor._torch import collectives

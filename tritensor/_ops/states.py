@@ -62,7 +62,7 @@ def _as_leaf(name: str, value: Any) -> Any:
         return np.asarray(value)
     if isinstance(value, Plain) or kinds.is_array(value):
         return value
-    raise TypeError(
-        f"{f'leaf {name!r}' if name else 'the state'} is a {type(value).__name__}; "
-        "a state holds mappings, lists, tuples, arrays, numbers, strings, bytes and None"
-    )
+    cure = "a state holds mappings, lists, tuples, arrays, numbers, strings, bytes and None"
+    if hasattr(value, "state_dict"):
+        cure = "pass its .state_dict()"
+    raise TypeError(f"{f'leaf {name!r}' if name else 'the state'} is a {type(value).__name__}; {cure}")

@@ -1,6 +1,6 @@
 """`Tensor`, and the functions that make one."""
 
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -160,6 +160,12 @@ class Tensor(Descriptor):
     def torch(self) -> "pytorch.Tensor":
         """A view. torch has no negative strides and no read-only tensors."""
         return exports.to_torch(self._operand())
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *details: Any, **named: Any) -> NoReturn:
+        """torch's own message would say that it expected a Tensor, and got a Tensor."""
+        name = getattr(function, "__name__", function)
+        raise TypeError(f"torch's {name} takes no tritensor.Tensor; pass its .torch()")
 
     @untraced
     def __dlpack__(
