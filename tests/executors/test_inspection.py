@@ -89,3 +89,8 @@ def test_explain_when_nothing_is_launched():
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_listed_target_compiles(target):
     assert target in str(tt.explain(tt.flip, np.zeros(64, np.float32), 0, dtype="float8_e4m3fn", target=target))
+
+
+def test_a_report_names_the_arrays_dtype_and_not_that_of_its_words():
+    report = str(tt.explain(tt.flip, tt.empty((8, 64), dtype="float16"), 0, target="sm_90"))
+    assert "float16 as 16-byte words at strides (-8, 1)" in report

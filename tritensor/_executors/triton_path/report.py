@@ -15,6 +15,7 @@ from tritensor._executors.triton_path import machine_code, tuning
 from tritensor._executors.triton_path.launch import Launch, launch_for
 from tritensor._executors.triton_path.sectors import sector_waste
 from tritensor._executors.triton_path.targets import compiled_for, has_native_float8, target_name
+from tritensor._plan.elements import Element
 from tritensor._plan.forms import Form
 from tritensor._plan.plans import Plan
 from tritensor._plan.schedule import DEFAULT_SETTING
@@ -50,8 +51,8 @@ class CompiledLaunch:
         sizes, source, target = zip(*(axis[:3] for axis in reversed(walk.axes)), strict=True)
         lines = {
             "merged shape": sizes,
-            "source": f"{walk.source.element} at strides {source}",
-            "target": f"{walk.target.element} at strides {target}",
+            "source": f"{_items(self.forms[0].element, walk.source.element)} at strides {source}",
+            "target": f"{_items(self.forms[1].element, walk.target.element)} at strides {target}",
             "pattern": f"{schedule.pattern}: {schedule.reason}",
             "configuration": schedule.config,
             "grid": f"{self.grid}, {self.compiled.metadata.num_warps} warps a program",
@@ -99,6 +100,10 @@ class Recorder(KernelExecutor):
         launch = launch_for(plan, has_native_float8(self._target), setting)
         compiled = compiled_for(launch.variant, self._target)
         self.report.launches.append(CompiledLaunch(launch.grid, compiled, plan, launch, (source.form, target.form)))
+
+
+def _items(given: Element, walked: Element) -> str:
+    return str(given) if walked.size == given.size else f"{given} as {walked.size}-byte words"
 
 
 def _either(widths: tuple[int, ...]) -> str:
