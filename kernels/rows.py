@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.indices import below, locate
-from tritensor.kernels.items import load_items, vectors_at
+from tritensor.kernels.indices import below, divide, locate
+from tritensor.kernels.items import advance, load_items, vectors_at
 from tritensor.kernels.registers import reverse_vectors, reverse_word
 from tritensor.kernels.tracks import follow, step
 
@@ -25,8 +25,16 @@ def rows(
     A block is consecutive vectors in the target's order, one a lane. The geometry counts vectors,
     which proves their alignment to the compiler. A reversed row is read as descending vectors,
     each turned round in its thread's registers.
+
+    With slabs, `count` and `axes` cover one slab. No block leaves its slab, so a thread loads its terms once.
     """
-    count, axes = geometry[0], geometry[1]
+    count, axes, slabs = geometry[:3]
+    if len(slabs) > 0:
+        slab, block = divide(block, slabs[0])
+        starts = locate(slab, slabs[1])
+        source = advance(source, starts[0], SOURCE, CONFIG.vector if CONFIG.step else 1)
+        target = advance(target, starts[1], TARGET, CONFIG.vector)
+        tracks = follow(tracks, slab, True, slabs[1])
     index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
     inside = below(index, count, CONFIG.whole)[:, None]
     read, write = locate(index, axes)
@@ -45,5 +53,5 @@ def rows(
         if CONFIG.track_units[k] > 1:
             spread += (tracks[k] * CONFIG.track_units[k] + place,)
         else:
-            spread += step((tracks[k],), place, geometry, 2 + k)
+            spread += step((tracks[k],), place, geometry, 3 + k)
     return ((bits, pointers, inside, spread),)

@@ -56,6 +56,13 @@ CASES = {
 }
 ONE_OF_EACH_PATTERN = list({pattern: name for name, (pattern, *_) in reversed(CASES.items())}.values())
 
+# Planes so long that, in a large call with per-channel terms or samples, `rows` cuts them into slabs.
+LONG_PLANES = {
+    "forwards": (random_numbers((2, 2, 8404), "float32")[:, ::-1], "float32"),
+    "mirrored": (random_numbers((2, 2, 141, 240), "uint8")[:, ::-1, 1:, ::-1], "float16"),
+    "broadcast": (np.broadcast_to(random_numbers((2, 2, 131, 1), "float32")[:, ::-1], (2, 2, 131, 64)), "float32"),
+    "16_byte": (random_numbers((2, 2, 1100), "complex128")[..., ::-1], "complex128"),
+}
 
 # The pattern that `flip_` must get: a shape, a dtype and dims.
 SWAPS = {

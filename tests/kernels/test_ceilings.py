@@ -13,13 +13,15 @@ from tritensor._plan.schedule import DEFAULT_SETTING, MULTIPROCESSORS
 from tritensor.perf.workloads import select
 
 
+def launch_of(case):
+    function, arguments, options = case.dry_call()
+    (launch,) = tt.explain(function, *arguments, target="sm_90", **options).launches
+    return launch
+
+
 @cache
 def launches(*groups):
-    found = {}
-    for workload in select(groups):
-        function, arguments, options = workload.case().dry_call()
-        (found[workload.name],) = tt.explain(function, *arguments, target="sm_90", **options).launches
-    return found
+    return {workload.name: launch_of(workload.case()) for workload in select(groups)}
 
 
 @pytest.mark.parametrize(("groups", "middle", "worst"), [(("basic", "equal"), 40, 60), (("real",), 48, 120)])
@@ -34,11 +36,14 @@ def test_the_cost_of_compare_and_fingerprint_on_contiguous_floats():
     assert (len(costs), median(costs) <= 120, max(costs) <= 180) == (4, True, True), costs
 
 
-@pytest.mark.parametrize("name", [each.name for each in select("fused") if each.channel_dim and not each.samples])
+@pytest.mark.parametrize(
+    "name",
+    [each.name for each in select("fused") if each.channel_dim and not each.samples]
+    + ["timm_mixup_batch_flip", "timm_input_channels_last", "slowfast_thwc_crop_hflip"],
+)
 def test_per_channel_terms_add_at_most_25(name):
-    function, arguments, options = replace(select(name)[0].case(), channel_dim=None).dry_call()
-    (plain,) = tt.explain(function, *arguments, target="sm_90", **options).launches
-    assert launches("fused")[name].instruction_cost <= plain.instruction_cost + 25
+    plain, fused = (launch_of(replace(select(name)[0].case(), channel_dim=dim)) for dim in (None, 1))
+    assert fused.instruction_cost <= plain.instruction_cost + 25
 
 
 @pytest.mark.parametrize("samples", [False, True])

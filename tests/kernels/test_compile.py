@@ -8,7 +8,7 @@ import torch
 
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, np_dtype
-from tests.kernels.cases import CASES, ONE_OF_EACH_PATTERN, SWAPS, case
+from tests.kernels.cases import CASES, LONG_PLANES, ONE_OF_EACH_PATTERN, SWAPS, case
 from tritensor._executors.triton_path import report
 from tritensor._plan import schedule
 from tritensor._plan.schedule import SETTINGS
@@ -46,6 +46,14 @@ def test_the_other_kernels(name, target, size_class):
     compiled(tt.flip, source[..., ::-1], -1, out=expected, samples=np.ones(len(source), bool), target=target)
     compiled(tt.compare, source, expected, target=target)
     compiled(tt.fingerprint, source, target=target)
+
+
+@pytest.mark.parametrize("size_class", ["large"], indirect=True)
+@pytest.mark.parametrize("name", ["mirrored", "broadcast"])
+def test_slabs(name, target, size_class):
+    source, dtype = LONG_PLANES[name]
+    options = {"scale": np.ones((2, 1, 1), np.float32), "samples": np.ones(2, bool), "memory_format": "contiguous"}
+    compiled(tt.flip, source, -1, dtype=dtype, **options, target=target)
 
 
 @pytest.mark.parametrize("pattern", SWAPS)

@@ -6,7 +6,7 @@ import pytest
 import tritensor as tt
 from tests import references
 from tests.helpers import assert_same_bits, np_dtype, random_bits, with_setting
-from tests.kernels.cases import CASES, ONE_OF_EACH_PATTERN, SWAPS, on_path
+from tests.kernels.cases import CASES, LONG_PLANES, ONE_OF_EACH_PATTERN, SWAPS, on_path
 from tests.kernels.watching import byte_addresses, watching
 from tritensor._plan.schedule import SETTINGS
 
@@ -97,6 +97,17 @@ def test_every_pattern_with_wide_offsets(path, index_bits, task):
         for name in ONE_OF_EACH_PATTERN:
             TASKS[task](path, *CASES[name][1:])
     assert {variant.types[-3] for variant in seen.variants} <= {"i64"}
+
+
+@pytest.mark.parametrize("path", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("size_class", ["large"], indirect=True)
+@pytest.mark.parametrize("name", LONG_PLANES)
+def test_slabs(path, size_class, index_bits, name):
+    with watching() as seen:
+        channel_terms(path, *LONG_PLANES[name])
+        copy(path, *LONG_PLANES[name], samples=np.array([False, True]))
+    # The third entry of the geometry is empty where there are no slabs.
+    assert all(variant.types[-2][2] for variant in seen.variants)
 
 
 def patterns_in(seen):

@@ -1,14 +1,20 @@
 """Both sides share their fastest axis, and it is made of whole aligned vectors."""
 
 from dataclasses import dataclass
+from itertools import takewhile
+from math import prod
 
 from tritensor._layout.formats import is_contiguous
 from tritensor._layout.layout import Ints
 from tritensor._plan.schedule import Problem, Schedule, ceil_div
 from tritensor._plan.tasks import Compare, Fingerprint, Swap
-from tritensor._plan.walk import Walk, in_units, merged
+from tritensor._plan.walk import Axis, Walk, in_units, merged
+
+Axes = tuple[Axis, ...]
 
 _DIRECTIONS = {1: "read forwards", -1: "read backwards", 0: "one item broadcast along it"}
+# At least, because a slab's last block may be nearly empty.
+_BLOCKS_PER_SLAB = 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,11 @@ def _in_vectors(problem: Problem, vector: int) -> Schedule | None:
     by_vector = in_units([row.stepped(vector, row.size // vector), *outer], read, vector)
     axes = merged(axis._replace(tracks=_divided(axis.tracks, units)) for axis in by_vector)
     full_block = problem.short_rows or (problem.large and vector == problem.vector)
-    count, lanes = walk.items // vector, problem.lanes(vector, halved=not full_block)
+    lanes, indexer = problem.lanes(vector, halved=not full_block), problem.indexer
+    axes, over_slabs = _slabs(axes, lanes) if problem.large else (axes, ())
+    count = _count(axes)
+    blocks = ceil_div(count, lanes)
+    slabs = (indexer.divisor(blocks), indexer.locator(over_slabs)) if over_slabs else ()
     dense_target = is_contiguous(tuple(axis.size for axis in axes[::-1]), tuple(axis.target for axis in axes[::-1]))
     # In a swap the sides change places, and a dense target is no dense source.
     dense_target &= not isinstance(problem.task, Swap)
@@ -58,13 +68,23 @@ def _in_vectors(problem: Problem, vector: int) -> Schedule | None:
         pattern="rows",
         reason=f"the target's fastest axis is whole aligned vectors, with the source {_DIRECTIONS[row.source]}",
         config=Rows(lanes, vector // pack, step, pack, dense_target, whole, units),
-        geometry=(count, problem.indexer.locator(axes), *problem.indexer.steps(row.tracks)),
-        blocks=ceil_div(count, lanes),
+        geometry=(count, indexer.locator(axes), slabs, *indexer.steps(row.tracks)),
+        blocks=blocks * _count(over_slabs),
         source=source.packed(pack),
         target=walk.target.packed(pack),
         vectors=(read // pack, vector // pack),
         origins=_divided(walk.origins, units),
     )
+
+
+def _slabs(axes: Axes, lanes: int) -> tuple[Axes, Axes]:
+    """The axes within a slab, which is a long stretch on which no track moves, and those from slab to slab."""
+    within = tuple(takewhile(lambda axis: not any(axis.tracks), axes))
+    return (within, axes[len(within) :]) if _count(within) >= _BLOCKS_PER_SLAB * lanes else (axes, ())
+
+
+def _count(axes: Axes) -> int:
+    return prod(axis.size for axis in axes)
 
 
 def _runs_in_vectors(walk: Walk, track: int, vector: int) -> bool:
