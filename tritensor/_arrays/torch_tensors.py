@@ -74,4 +74,4 @@ def refuse_recorded(tensor: torch.Tensor) -> None:
 
 def note_write(tensor: Any) -> None:
     """Lets autograd notice that a tensor it saved has changed."""
-    torch.autograd.graph.increment_version(tensor)
+    torch.autograd.graph.increment_version((tensor,))

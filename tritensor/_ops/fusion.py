@@ -10,7 +10,7 @@ from tritensor._layout import formats
 from tritensor._layout.arguments import wrap_dims
 from tritensor._layout.layout import Ints
 from tritensor._ops import options
-from tritensor._ops.moves import describe_out
+from tritensor._ops.moves import check_out
 from tritensor._ops.options import Facts
 from tritensor._ops.writing import apart_from, check_same_device, check_write, dense_form, note_write, scratch
 from tritensor._plan.elements import check_cast
@@ -36,8 +36,9 @@ def flip(x: Any, dims: Ints, dtype: Any, memory_format: Any, scale: Any, bias: A
             source.form, default if dtype is None else as_element(dtype), formats.as_format(memory_format)
         )
     else:
-        target = describe_out(out, dtype, memory_format)
+        target = kinds.describe(out)
         form = target.form
+        check_out(form, dtype, memory_format)
     if has_terms:
         options.check_real(source.form.element, form.element)
     result = Facts(form.shape, form.element, source.device)

@@ -82,11 +82,11 @@ def check_write(source: Operand, target: Operand) -> None:
 def check_writable(target: Operand) -> None:
     if not target.writable:
         raise ValueError(f"the output of shape {target.form.shape} is read-only; pass a writable array")
-    _check_distinct(target.form)
+    check_distinct(target.form)
 
 
 @lru_cache(CACHE_SIZE)
-def _check_distinct(form: Form) -> None:
+def check_distinct(form: Form) -> None:
     overlaps = overlaps_itself(form.shape, form.strides)
     if overlaps is not False:
         verdict = "overlaps itself" if overlaps else f"may overlap itself ({SEARCH_LIMIT} steps did not decide)"
@@ -103,10 +103,15 @@ def same_elements(first: Operand, second: Operand) -> bool:
     )
 
 
-def may_overlap(first: Operand, second: Operand) -> bool:
-    """Judged by address, for operands on one device. It never errs towards False."""
+def spans_meet(first: Operand, second: Operand) -> bool:
     return (
         first.address + first.form.low < second.address + second.form.high
         and second.address + second.form.low < first.address + first.form.high
-        and np.may_share_memory(first.ndarray(), second.ndarray(), max_work=_OVERLAP_WORK)  # type: ignore[arg-type]
     )
+
+
+def may_overlap(first: Operand, second: Operand) -> bool:
+    """Judged by address, for operands on one device. It never errs towards False."""
+    if not spans_meet(first, second):
+        return False
+    return np.may_share_memory(first.ndarray(), second.ndarray(), max_work=_OVERLAP_WORK)  # type: ignore[arg-type]
