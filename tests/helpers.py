@@ -12,7 +12,7 @@ from tritensor._executors.base import PlanLog
 from tritensor._executors.selection import using
 from tritensor._executors.triton_path.gpu import GpuExecutor
 from tritensor._executors.triton_path.interpreter import InterpreterExecutor
-from tritensor._ops import moves
+from tritensor._ops import moves, shortcut
 from tritensor._plan import planner
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -106,7 +106,8 @@ def with_setting(path, setting):
 
 
 def forget_plans():
-    for cached in (moves._recipe, *(value for name, value in vars(planner).items() if name.startswith("plan_"))):
+    plans = (value for name, value in vars(planner).items() if name.startswith("plan_"))
+    for cached in (moves.new_recipe, moves._out_recipe, shortcut._recipe, *plans):
         cached.cache_clear()
 
 

@@ -8,6 +8,7 @@ from tritensor._layout.arguments import IntsLike, as_ints
 from tritensor._layout.formats import as_format
 from tritensor._layout.layout import Ints
 from tritensor._ops import fusion, moves
+from tritensor._ops.shortcut import into_new_for
 from tritensor._ops.untraced import untraced
 
 Array = TypeVar("Array")
@@ -81,7 +82,7 @@ def flip(
     plain, followed = scale is None and bias is None and samples is None, is_followed(x)
     if plain and not followed:
         if out is None:
-            return moves.into_new(x, as_ints(dims, "dims"), dtype, memory_format)
+            return into_new_for(type(x))(x, as_ints(dims, "dims"), dtype, memory_format)
         if not is_followed(out):
             return moves.into_out(x, as_ints(dims, "dims"), dtype, memory_format, out)
     if followed and is_proxy(x):
@@ -108,7 +109,7 @@ def contiguous(x: Array, memory_format: Any = "contiguous") -> Array:
     """`x` itself if it is already in that format, else a copy that is."""
     result: Array
     if not is_followed(x):
-        result = moves.contiguous(x, memory_format)
+        result = into_new_for(type(x))(x, (), None, as_format(memory_format), True)
     elif is_proxy(x):
         result = record(contiguous, x, memory_format)
     elif kinds.is_torch(x):

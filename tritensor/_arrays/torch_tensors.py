@@ -29,7 +29,7 @@ def describe(tensor: torch.Tensor, allow_recorded: bool) -> Operand:
     except RuntimeError as error:
         check_strided(tensor)
         raise ValueError(f"this tensor has no memory of its own, as inside torch.func: {error}") from None
-    form, device = _facts(shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg(), tensor.device)
+    form, device = facts(shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg(), tensor.device)
     needed = tensor.storage_offset() * form.element.size + form.high
     if form.count and (needed > held or not address):
         raise ValueError(
@@ -40,17 +40,12 @@ def describe(tensor: torch.Tensor, allow_recorded: bool) -> Operand:
 
 
 def allocate(form: Form, like: torch.Tensor, device: str) -> tuple[torch.Tensor, Operand]:
-    dtype = TORCH_DTYPES[form.element.name]
-    # torch takes a fifth longer over a call with a keyword.
-    if dtype is like.dtype:
-        tensor = like.new_empty_strided(form.shape, form.strides)
-    else:
-        tensor = like.new_empty_strided(form.shape, form.strides, dtype=dtype)
+    tensor = like.new_empty_strided(form.shape, form.strides, dtype=TORCH_DTYPES[form.element.name])
     return tensor, Operand(form, tensor.data_ptr(), device, tensor)
 
 
 @lru_cache(CACHE_SIZE)
-def _facts(
+def facts(
     shape: Ints, strides: Ints, dtype: torch.dtype, conj: bool, neg: bool, device: torch.device
 ) -> tuple[Form, str]:
     if device.type not in (CPU, "cuda"):

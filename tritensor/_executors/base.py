@@ -1,12 +1,15 @@
 """What an executor is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 from tritensor._arrays.operand import Operand
 from tritensor._plan.plans import Plan
 
 # What a plan's task takes besides its two sides, in the task's order.
 Extras = tuple[Operand | float, ...]
+# Takes the addresses of the source and the target, and the extras as arguments.
+Launcher = Callable[[int, int, tuple[int | float, ...]], None]
 
 
 class Executor(ABC):
@@ -16,6 +19,10 @@ class Executor(ABC):
     @abstractmethod
     def run(self, plan: Plan, source: Operand, target: Operand, extras: Extras = ()) -> None:
         """Does the plan's task. Everything is on one device."""
+
+    def launchers(self, plan: Plan, device: str) -> Sequence[Launcher]:
+        """What `run` would call in turn, from an executor that needs only addresses. Any other has none."""
+        return ()
 
 
 class KernelExecutor(Executor):

@@ -34,10 +34,10 @@ from tritensor._plan.walk import VECTOR_BYTES
 def into_new(x: Any, dims: Ints, dtype: Any, memory_format: Any, unless_in_format: bool = False) -> Any:
     describe, allocate = kinds.kind_of(type(x))
     source = describe(x, True)
-    if unless_in_format and _is_in(source.form, memory_format):
+    if unless_in_format and is_in(source.form, memory_format):
         return x
     try:
-        form, plan = _new_recipe(source.form, source.address % VECTOR_BYTES, dims, dtype, memory_format)
+        form, plan = new_recipe(source.form, source.address % VECTOR_BYTES, dims, dtype, memory_format)
     except TypeError:
         # An option that cannot be hashed deserves its own message.
         _options(dtype, memory_format)
@@ -83,7 +83,7 @@ def flip_in_place(array: Operand, dims: Ints, once_checked: Callable[[], None] =
 
 def check_out(out: Form, dtype: Any, memory_format: Any) -> None:
     element, name = _options(dtype, memory_format)
-    agrees = name == formats.PRESERVE or _is_in(out, name) or not out.count
+    agrees = name == formats.PRESERVE or is_in(out, name) or not out.count
     check_out_agrees(out.element, element, None if agrees else name)
 
 
@@ -95,7 +95,7 @@ def check_out_agrees(out: Element, wanted: Element | None, other_format: str | N
 
 
 @lru_cache(CACHE_SIZE)
-def _is_in(form: Form, memory_format: str) -> bool:
+def is_in(form: Form, memory_format: str) -> bool:
     formats.check_format(form.shape, memory_format)
     return formats.is_contiguous(form.shape, form.strides, memory_format)
 
@@ -105,7 +105,7 @@ def _options(dtype: Any, memory_format: Any) -> tuple[Element | None, str]:
 
 
 @lru_cache(CACHE_SIZE)
-def _new_recipe(source: Form, phase: int, dims: Ints, dtype: Any, memory_format: Any) -> tuple[Form, Plan | None]:
+def new_recipe(source: Form, phase: int, dims: Ints, dtype: Any, memory_format: Any) -> tuple[Form, Plan | None]:
     """The result's form, and the plan that fills it."""
     flipped_form(source, dims)
     element, name = _options(dtype, memory_format)

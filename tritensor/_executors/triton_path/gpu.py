@@ -1,11 +1,10 @@
 """Launching on a GPU: the only code that needs one."""
 
-from collections.abc import Callable
 from functools import lru_cache
 
 from tritensor._arrays.devices import gpu_index
 from tritensor._arrays.operand import Operand
-from tritensor._executors.base import Executor, Extras, as_arguments
+from tritensor._executors.base import Executor, Extras, Launcher, as_arguments
 from tritensor._executors.triton_path import internals, tuning
 from tritensor._executors.triton_path.launch import launch_for
 from tritensor._executors.triton_path.targets import compiled_for, has_native_float8
@@ -25,6 +24,9 @@ class GpuExecutor(Executor):
         for launch in _prepared(plan, target.device, self._setting):
             launch(source.address, target.address, more)
 
+    def launchers(self, plan: Plan, device: str) -> list[Launcher]:
+        return _prepared(plan, device, self._setting)
+
 
 def forget_launches() -> None:
     """After the tuning file has changed."""
@@ -33,7 +35,7 @@ def forget_launches() -> None:
 
 
 @lru_cache(CACHE_SIZE)
-def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[Callable[..., None]]:
+def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[Launcher]:
     """Everything about a plan's launches that does not change from call to call."""
     for side in (plan.walk.source, plan.walk.target, *plan.walk.tracks):
         if not side.aligned_to(1):
@@ -44,7 +46,7 @@ def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[Callable
         return [_launcher(part, device, setting or tuning.setting_for(part, index)) for part in plan.parts]
 
 
-def _launcher(plan: Plan, device: str, setting: Setting) -> Callable[..., None]:
+def _launcher(plan: Plan, device: str, setting: Setting) -> Launcher:
     card = internals.active_driver().get_current_target()
     launch = launch_for(plan, has_native_float8(card), setting)
     compiled, arguments = compiled_for(launch.variant, card, device), launch.arguments(0, 0, ())
