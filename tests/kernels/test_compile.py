@@ -1,5 +1,6 @@
 """The interpreter accepts code that the compiler does not, so every variant is compiled too."""
 
+import itertools
 import re
 
 import numpy as np
@@ -59,7 +60,11 @@ def test_slabs(name, target, size_class):
 @pytest.mark.parametrize("pattern", SWAPS)
 def test_swaps(pattern, target, index_bits):
     shape, dtype, dims = SWAPS[pattern]
-    assert compiled(tt.flip_, tt.empty(shape, dtype=dtype), dims, target=target).name.startswith("tritensor_swap")
+    kernel = compiled(tt.flip_, tt.empty(shape, dtype=dtype), dims, target=target)
+    assert kernel.name.startswith("tritensor_swap")
+    # The interpreter has no threads, so only the code shows that every load comes before any store.
+    steps = re.findall(r"\b(?:tt|ttg|gpu)\.(load|barrier|store)\b", kernel.asm["ttir"])
+    assert [step for step, _ in itertools.groupby(steps)] == ["load", "barrier", "store"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,4 +1,4 @@
-"""The last blocks of walks too long to interpret whole."""
+"""Counts and offsets near 2**31 and beyond. Of a walk too long to interpret whole, the last blocks run."""
 
 import numpy as np
 import pytest
@@ -29,3 +29,20 @@ def test_a_difference_in_the_last_element(rows, bits, strides, monkeypatch):
         assert tt.equal(a, b)
         second[32 * (rows - 1) + shape[1] - 1] = 1
         assert not tt.equal(a, b)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_few_elements_far_apart(backwards):
+    # Pages that are never touched take no memory.
+    x = np.zeros(3 * 2**30 + 1, np.uint8)[:: -(2**30) if backwards else 2**30]
+    (plan,) = plans_of(tt.flip, x, 0)
+    assert indexer_for(plan.walk).bits == 64
+    with tt.interpret():
+        tt.copy(np.arange(4), out=x)
+        assert x.tolist() == [0, 1, 2, 3]
+        assert tt.flip(x, 0).tolist() == tt.flip_(x, 0).tolist() == [3, 2, 1, 0]
+
+
+def test_the_masked_lanes_of_the_last_block_do_not_wrap_around():
+    (plan,) = plans_of(tt.copy, np.zeros(2**31 - 1, np.uint8), dtype="int16")
+    assert indexer_for(plan.walk).bits == 64
