@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 import tritensor as tt
 
@@ -93,6 +94,33 @@ def test_torch_func_inside():
 
     x = torch.randn(3, 4)
     torch.testing.assert_close(torch.compile(per_sample, fullgraph=True, backend="aot_eager")(x), per_sample(x))
+
+
+def with_dual_level(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+DERIVATIVES = {
+    "jvp": lambda function, x: torch.func.jvp(function, (x,), (x.cos(),))[1],
+    "dual_level": with_dual_level,
+    "jacfwd": lambda function, x: torch.func.jacfwd(function)(x),
+    "hessian": lambda function, x: torch.func.hessian(lambda x: function(x).square().sum())(x),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"], indirect=True)
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_forward_mode_inside(name, backend):
+    def ours(x):
+        return tt.flip(x, 0, scale=x, bias=x[0]) + tt.flip_(x * 2, 1) + tt.contiguous(x.mT) + x
+
+    def theirs(x):
+        return x.flip(0) * x + x[0] + (x * 2).flip(1) + x.mT + x
+
+    x, derivative = torch.randn(3, 3), DERIVATIVES[name]
+    compiled = torch.compile(lambda x: derivative(ours, x), fullgraph=True, backend=backend)
+    torch.testing.assert_close(compiled(x), derivative(theirs, x))
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

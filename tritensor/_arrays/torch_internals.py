@@ -47,7 +47,12 @@ def is_recorded(tensor: torch.Tensor) -> bool:
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad._current_level >= 0 and dual_parts(tensor)[1] is not None
+
+
+def dual_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Its primal and tangent. A compiled graph opens the one level that there is without telling `forward_ad`."""
+    return forward_ad.unpack_dual(tensor, level=0)
 
 
 def is_known_type(cls: type) -> bool:
@@ -102,7 +107,8 @@ def autograd_kernel(operator: Any, function: Any) -> Callable[..., Any]:
             ):
                 return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
-        if not any(isinstance(argument, torch.Tensor) and is_recorded(argument) for argument in arguments):
+        tensors = (argument for argument in arguments if isinstance(argument, torch.Tensor))
+        if not any((modes[0] and each.requires_grad) or dual_parts(each)[1] is not None for each in tensors):
             return below(*arguments)
         with enable_single_level_autograd_function():
             return function.apply(below, *arguments)

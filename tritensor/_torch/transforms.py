@@ -54,7 +54,7 @@ class Move(torch_internals.SingleLevelFunction):  # type: ignore[misc]
         if not (ctx.dtype.is_floating_point or ctx.dtype.is_complex):
             return None
         of_x, of_scale, of_bias = tangents[1], tangents[6], tangents[7]
-        x, scale, mask = (None if saved is None else _primal(saved) for saved in ctx.saved_tensors)
+        x, scale, mask = (None if each is None else torch_internals.dual_parts(each)[0] for each in ctx.saved_tensors)
         dtype = ctx.dtype if of_scale is None and of_bias is None else ctx.work
 
         def moved(source: Any, scale: Tensor | None, number: float | None = None, flips: bool = True) -> Tensor:
@@ -97,11 +97,6 @@ def flip_recorded_in_place(x: Tensor, dims: list[int]) -> None:
 
 def order_of(x: Tensor) -> list[int] | None:
     return None if torch_internals.has_data_dependent_sizes(x) else stride_order(tuple(x.shape), x.stride())
-
-
-def _primal(tensor: Tensor) -> Tensor:
-    primal: Tensor = torch.autograd.forward_ad.unpack_dual(tensor).primal
-    return primal
 
 
 def _vmap(info: Any, batch_dims: tuple[Any, ...], x: Tensor, *arguments: Any) -> tuple[Tensor, int]:
