@@ -110,6 +110,17 @@ def test_slabs(path, size_class, index_bits, name):
     assert all(variant.types[-2][2] for variant in seen.variants)
 
 
+def test_reductions_loop_over_more_blocks_than_the_grid_has(monkeypatch):
+    monkeypatch.setattr("tritensor._executors.triton_path.launch._REDUCING_PROGRAMS", 3)
+    a = np.arange(40_000, dtype=np.int32)
+    with tt.interpret():
+        assert tt.fingerprint(a) == references.fingerprint(a)
+        references.assert_comparison(tt.compare(a, a % 9000), references.comparison(a, a % 9000))
+        assert tt.equal(a, a.copy())
+        for place in range(39_999, 0, -3000):
+            assert not tt.equal(a, a + (a == place))
+
+
 def patterns_in(seen):
     return {variant.constants[0].__name__ for variant in seen.variants}
 

@@ -169,15 +169,6 @@ def test_the_kernel_reads_once_and_stops_early(bytes_loaded, transposed):
     assert sum(bytes_loaded) <= a.nbytes // 16
 
 
-def test_programs_loop_over_more_blocks_than_the_grid_has(monkeypatch):
-    monkeypatch.setattr("tritensor._executors.triton_path.launch._REDUCING_PROGRAMS", 3)
-    a = np.zeros(40_000, np.int32)
-    with tt.interpret():
-        assert tt.equal(a, a.copy())
-        for place in range(39_999, 0, -3000):
-            assert not tt.equal(a, (np.arange(40_000) == place).astype(np.int32))
-
-
 def test_numpy_stops_early(monkeypatch):
     calls, same = [], numpy_executor.same
     monkeypatch.setattr(numpy_executor, "same", lambda *args: calls.append(1) or same(*args))
