@@ -147,3 +147,11 @@ def test_shared_and_deep_nests_are_fine():
     for _ in range(5000):
         deep = [deep]
     assert tt.compare_state(OrderedDict(b=shared, a=shared, c=deep), {"a": (np.ones(2),), "b": shared, "c": deep})
+
+
+def test_a_report_names_nan_where_no_finite_error_explains_the_mismatches():
+    actual, expected = np.array([np.nan, 1e-6], np.float32), np.zeros(2, np.float32)
+    with pytest.raises(AssertionError, match=r"1 of 2 .* NaN or an infinity; otherwise largest error 1e-06"):
+        tt.assert_close(actual, expected)
+    assert "NaN" in str(tt.compare(actual[:1], expected[:1]))
+    assert "NaN" not in str(tt.compare(actual, expected))

@@ -28,11 +28,17 @@ class Comparison:
         return not self.mismatches
 
     def __str__(self) -> str:
-        errors = f"largest error {self.max_abs_error:.6g} absolute, {self.max_rel_error:.6g} relative"
-        if self:
-            return f"no mismatch in {self.numel:,} elements; {errors}"
-        share = f"{100 * self.mismatches / self.numel:.3g}%"
-        return f"{self.mismatches:,} of {self.numel:,} elements differ ({share}), first at {self.first_index}; {errors}"
+        return described(self, 0.0)
+
+
+def described(found: Comparison, atol: float) -> str:
+    errors = f"largest error {found.max_abs_error:.6g} absolute, {found.max_rel_error:.6g} relative"
+    if found:
+        return f"no mismatch in {found.numel:,} elements; {errors}"
+    count = f"{found.mismatches:,} of {found.numel:,} elements differ ({100 * found.mismatches / found.numel:.3g}%)"
+    # The errors are over finite pairs, so by themselves they would not explain these mismatches.
+    cause = "each by a NaN or an infinity; otherwise " if found.max_abs_error <= atol else ""
+    return f"{count}, first at {found.first_index}; {cause}{errors}"
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,7 +9,7 @@ import numpy as np
 from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
 from tritensor._ops.comparison import Pair, as_tolerance, compare_pairs
-from tritensor._ops.reports import StateComparison
+from tritensor._ops.reports import StateComparison, described
 from tritensor._ops.states import leaves_of, naming
 from tritensor._plan.elements import Element
 
@@ -53,7 +53,7 @@ def compare_state(
     for name, comparison in comparisons.items():
         if not comparison:
             sides, pair = (ours[name][0], theirs[name][0]), pairs[name]
-            detail = str(comparison) if any(map(kinds.is_array, sides)) else _both(*sides)
+            detail = described(comparison, pair.atol) if any(map(kinds.is_array, sides)) else _both(*sides)
             found[name] = "values", detail + f" (rtol {pair.rtol:g}, atol {pair.atol:g})" * bool(pair.rtol or pair.atol)
     return StateComparison(
         differences={name: found[name][0] for name in shared if name in found},
