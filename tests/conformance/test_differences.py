@@ -128,3 +128,18 @@ def test_assert_close_across_kinds():
     with pytest.raises(TypeError):
         torch.testing.assert_close(x, x.numpy())
     assert tt.assert_close(x, x.numpy()) is None
+
+
+def test_numbers_have_dtypes():
+    torch.testing.assert_close(np.float32(1), 1.0)
+    tt.assert_close(np.float32(1), 1.0, check_dtype=False)
+    with pytest.raises(AssertionError, match="float32, expected float64"):
+        tt.assert_close(np.float32(1), 1.0)
+
+
+def test_inference_tensors():
+    with torch.inference_mode():
+        x = torch.arange(3)
+    assert tt.flip_(x, 0).tolist() == [2, 1, 0]
+    with pytest.raises(RuntimeError, match="inference"):
+        x.add_(1)

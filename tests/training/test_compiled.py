@@ -88,6 +88,17 @@ def test_a_size_that_depends_on_data():
     assert (y.tolist(), x.grad.tolist()) == ([[5, 6], [1, 2]], [[0, 0], [0, 0], [1, 1]])
 
 
+def test_terms_and_formats_of_a_size_that_depends_on_data():
+    def kept_rows(x):
+        y = x[x[:, 0] > 0]
+        return tt.contiguous(y.mT), tt.contiguous(y), tt.copy(y, scale=y[:, :1], bias=x[:1])
+
+    x = torch.tensor([[1.0, 2], [-3, 4], [5, 6]])
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        found = torch.compile(kept_rows, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(found, kept_rows(x), check_stride=True)
+
+
 def test_torch_func_inside():
     def per_sample(x):
         return torch.func.vmap(torch.func.grad(lambda row: (tt.flip(row, 0) * row.cumsum(0)).sum()))(x)

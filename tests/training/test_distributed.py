@@ -129,16 +129,50 @@ def refusals(rank):
     for call in (lambda: tt.copy(x, out=values), lambda: tt.equal(x, x), lambda: tt.compare(x, x), lambda: tt.wrap(x)):
         with pytest.raises(TypeError, match="to_local"):
             call()
+    with pytest.raises(ValueError, match="leaf"):
+        tt.flip_(x.requires_grad_(), 1)
     assert torch.equal(x.full_tensor(), values)
 
 
 def compiled(rank):
+    # The second shape makes the sizes symbolic.
+    function = torch.compile(lambda x: tt.flip(x, 1, scale=2), fullgraph=True, backend="aot_eager")
+    for rows, columns in ((6, 4), (12, 5)):
+        values = torch.randn(rows, columns)
+        x = spread(values, Shard(0)).requires_grad_()
+        y = function(x)
+        assert (y.placements, y.full_tensor().tolist()) == (x.placements, (values.flip(1) * 2).tolist())
+        y.full_tensor()[:, 0].sum().backward()
+        assert x.grad.full_tensor().tolist() == [[0] * (columns - 1) + [2]] * rows
+
+
+def under_torch_func(rank):
+    values, scale = torch.randn(5, 4), torch.randn(4)
+    x = spread(values, Shard(0))
+    gradient = torch.func.grad(lambda x: tt.flip(x, 1, scale=scale).square().sum())(x)
+    torch.testing.assert_close(gradient.full_tensor(), 2 * values * scale.flip(0) ** 2)
+    assert torch.equal(torch.func.vmap(lambda row: tt.flip(row, 0))(x).full_tensor(), values.flip(1))
+    with pytest.raises(ValueError, match="redistribute"):
+        torch.func.vmap(lambda column: tt.flip(column, 0), 1)(x)
+
+
+def results_that_are_still_on_their_way(rank):
     values = torch.randn(6, 4)
-    x = spread(values, Shard(0)).requires_grad_()
-    y = torch.compile(lambda x: tt.flip(x, 1, scale=2), fullgraph=True, backend="aot_eager")(x)
-    assert (y.placements, y.full_tensor().tolist()) == (x.placements, (values.flip(1) * 2).tolist())
-    y.full_tensor()[:, 0].sum().backward()
-    assert x.grad.full_tensor().tolist() == [[0, 0, 0, 2]] * 6
+
+    def pending(recorded=False):
+        x = spread(values, Shard(0)).requires_grad_(recorded)
+        local = x.redistribute(placements=[Replicate()], async_op=True).to_local()
+        assert type(local).__name__ == "AsyncCollectiveTensor"
+        return local
+
+    assert torch.equal(tt.flip(pending(), 0), values.flip(0))
+    assert tt.wrap(pending())[1:].tolist() == values[1:].tolist()
+    assert tt.equal(pending(), values)
+    assert tt.compare(pending(True), values)
+    assert tt.fingerprint(pending()) == tt.fingerprint(values)
+    assert diverged({"x": pending()}) == []
+    with pytest.raises(ValueError, match="autograd"):
+        tt.wrap(pending(True))
 
 
 def fingerprints_of_shards(rank):
@@ -180,6 +214,9 @@ def diverging_dtensors(rank):
     state["replicated"].to_local()[6, 1] += rank
     state["gone"] = spread(values, Shard(0))
     assert diverged(state if rank else state | {"gone": torch.zeros(3)}) == ["gone", "replicated"]
+    mixed = {"other dim": spread(values + rank, Shard(rank % 2)), "one row": spread(values[:1], Shard(0))}
+    mixed["plain or replicated"] = [values, spread(values, Replicate())][rank % 2]
+    assert diverged(mixed) == ["other dim"]
 
 
 def a_subgroup(rank):
@@ -192,8 +229,9 @@ def a_subgroup(rank):
 
 
 def a_bad_leaf_on_one_rank_reaches_all(rank):
-    with pytest.raises(TypeError, match="on rank 1: leaf 'odd'"):
-        diverged({"odd": object() if rank == 1 else 0})
+    for collective in (diverged, tt.fingerprint):
+        with pytest.raises(TypeError, match="on rank 1: leaf 'odd'"):
+            collective({"odd": object() if rank == 1 else 0, "x": spread(torch.ones(4), Shard(0))})
 
 
 def no_tensor_is_exchanged(rank):
@@ -210,6 +248,8 @@ def no_tensor_is_exchanged(rank):
         pending_sums,
         refusals,
         compiled,
+        under_torch_func,
+        results_that_are_still_on_their_way,
         fingerprints_of_shards,
         diverging_values,
         diverging_dtensors,

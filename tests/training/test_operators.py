@@ -86,6 +86,7 @@ def test_every_call_on_the_meta_device():
         (lambda x: tt.copy(x, memory_format="channels_last"), ValueError, "channels_last"),
         (lambda x: tt.contiguous(x, "preserve"), ValueError, "preserve"),
         (lambda x: tt.copy(x, scale=x.new_ones(2)), ValueError, "broadcast"),
+        (lambda x: tt.flip(x, 1, samples=[True, False]), TypeError, "samples must be"),
         (lambda x: tt.copy(x, bias=1j), TypeError, "complex"),
         (lambda x: tt.flip(x, 0, samples=x.new_ones(2, dtype=torch.bool)), ValueError, "hold 0"),
         (lambda x: tt.copy(x.to(torch.complex64), dtype="float32"), TypeError, "complex"),
@@ -114,6 +115,22 @@ def test_a_trace_holds_the_call_and_not_its_result(tracer):
     }[tracer]()
     assert torch.equal(traced(other), torch_fused(other, [1], scale=2.0).mT)
     assert traced(other).is_contiguous()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_jit_trace_of_a_contiguous_example_serves_other_layouts():
+    x = torch.randn(3, 3)
+    assert torch.equal(torch.jit.trace(lambda x: tt.contiguous(x).view(-1), x)(x.mT), x.mT.flatten())
+
+
+def test_fx_records_a_call_whichever_argument_it_traces():
+    table = torch.arange(3.0)
+
+    def function(x, flag):
+        return tt.flip(table, 0, scale=x), tt.equal(table, x, out=flag)
+
+    y, flag = torch.fx.symbolic_trace(function)(table + 1, torch.tensor(True))
+    assert (y.tolist(), flag.item()) == ([2, 2, 0], False)
 
 
 @pytest.mark.parametrize("imports", ["torch, tritensor as tt", "tritensor as tt, torch"])

@@ -4,7 +4,7 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from tritensor._api.routing import are_tensors, is_followed
+from tritensor._api.routing import are_tensors, is_followed, is_proxy, record
 from tritensor._arrays import kinds
 from tritensor._layout.arguments import as_int
 from tritensor._ops import comparison, equality, fingerprints, state_comparison, states
@@ -26,6 +26,8 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False, bitwise: bool = False, out
     """
     if not (is_followed(a) or is_followed(b) or (out is not None and is_followed(out))):
         return equality.equal(a, b, equal_nan, bitwise, out)
+    if any(is_proxy(value) for value in (a, b, out)):
+        return record(equal, a, b, equal_nan=equal_nan, bitwise=bitwise, out=out)
     if are_tensors(a, out) and kinds.is_torch(b):
         from tritensor._torch import calls
 
@@ -93,9 +95,9 @@ def fingerprint(x: Any, *, version: int = 1) -> str:
         raise ValueError(f"fingerprint version {version} is unknown; use {fingerprints.VERSION}, or upgrade tritensor")
     if not (states.is_nest(x) or kinds.is_array(x) or isinstance(x, np.generic)):
         raise TypeError(f"cannot fingerprint a {type(x).__name__}; pass an array, or a state such as .state_dict()")
-    leaves = states.leaves_of(x)
-    if any(map(kinds.is_dtensor, leaves.values())):
+    ends = states.ends_of(x)
+    if any(map(kinds.is_dtensor, ends.values())):
         from tritensor._torch import collectives
 
-        return fingerprints.as_text(collectives.whole_summaries(leaves), states.is_nest(x))
-    return fingerprints.as_text(fingerprints.summarise(leaves), states.is_nest(x))
+        return fingerprints.as_text(collectives.whole_summaries(ends), states.is_nest(x))
+    return fingerprints.as_text(fingerprints.summarise(states.as_leaves(ends)), states.is_nest(x))

@@ -85,11 +85,12 @@ def flip(
             return into_new_for(type(x))(x, as_ints(dims, "dims"), dtype, memory_format)
         if not is_followed(out):
             return moves.into_out(x, as_ints(dims, "dims"), dtype, memory_format, out)
-    if followed and is_proxy(x):
+    arrays = scale, bias, samples, out
+    followed = followed or any(is_followed(value) for value in arrays if value is not None)
+    if followed and any(is_proxy(value) for value in (x, *arrays)):
         options = {"dtype": dtype, "memory_format": memory_format, "scale": scale, "bias": bias}
         return record(flip, x, dims, **options, samples=samples, out=out)
-    arguments = x, as_ints(dims, "dims"), dtype, memory_format, scale, bias, samples, out
-    followed = followed or any(is_followed(value) for value in arguments[4:] if value is not None)
+    arguments = x, as_ints(dims, "dims"), dtype, memory_format, *arrays
     return (_through_operators if followed and are_tensors(x, out) else _flip_in_memory)(*arguments)
 
 
@@ -115,7 +116,8 @@ def contiguous(x: Array, memory_format: Any = "contiguous") -> Array:
     elif kinds.is_torch(x):
         from tritensor._torch import calls
 
-        result = x if calls.is_in(x, as_format(memory_format)) else copy(x, memory_format=memory_format)  # type: ignore[arg-type]
+        name = as_format(memory_format)
+        result = calls.unchanged(x, name) if calls.is_in(x, name) else copy(x, memory_format=name)  # type: ignore[arg-type, assignment]
     else:
         result = _contiguous_in_memory(x, memory_format)
     return result
@@ -143,10 +145,12 @@ def _through_operators(
 
 
 def _operator_calls(*tensors: Any) -> Any:
-    if any(kinds.is_dtensor(tensor) for tensor in tensors):
+    if kinds.dtensors_exist():
+        # Imported even for plain tensors, which under torch.func may hide a DTensor.
         from tritensor._torch import dtensors
 
-        return dtensors
+        if any(kinds.is_dtensor(tensor) for tensor in tensors):
+            return dtensors
     from tritensor._torch import calls
 
     return calls

@@ -29,6 +29,7 @@ def is_proxy(value: Any) -> bool:
     return isinstance(value, sys.modules["torch"].fx.Proxy)
 
 
-def record(function: Callable[..., Any], proxy: Any, *args: Any, **kwargs: Any) -> Any:
-    """Puts the public call itself into the proxy's graph."""
-    return proxy.tracer.create_proxy("call_function", function, (proxy, *args), kwargs)
+def record(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Puts the public call itself into the graph of the proxy among its arguments."""
+    proxy = next(filter(is_proxy, (*args, *kwargs.values())))
+    return proxy.tracer.create_proxy("call_function", function, args, kwargs)

@@ -24,9 +24,12 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def dtensors_exist() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
 def is_dtensor(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    return dtensors_exist() and isinstance(value, sys.modules["torch.distributed.tensor"].DTensor)
 
 
 def is_array(value: Any) -> bool:
@@ -65,6 +68,8 @@ def _find_kind(cls: type) -> Kind:
         return Kind(numpy_arrays.describe, numpy_arrays.allocate)
     if torch is not None and cls in (torch.Tensor, torch.nn.Parameter):
         return Kind(torch_tensors().describe, torch_tensors().allocate)
+    if torch is not None and torch_internals().is_pending_type(cls):
+        return Kind(torch_tensors().describe_once_arrived, torch_tensors().allocate)
     if issubclass(cls, np.ndarray) or (torch is not None and issubclass(cls, torch.Tensor)):
         refuse_subclass(cls)
     raise TypeError(
@@ -113,7 +118,7 @@ def borrow(cls: type[D], source: Any) -> D:
         raise ValueError(f"this tensor's lazy {bit} bit is not in its memory; call .resolve_{bit}() first")
     storage: Storage
     if is_torch(source):
-        storage, offset = TorchStorage(source, operand.device), source.storage_offset()
+        storage, offset = TorchStorage(operand.owner, operand.device), operand.owner.storage_offset()
     else:
         lowest, nbytes = operand.address + form.low, form.high - form.low
         storage = FixedStorage(operand.owner, operand.device, operand.writable, lowest, nbytes)

@@ -52,7 +52,8 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 def dual_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Its primal and tangent. A compiled graph opens the one level that there is without telling `forward_ad`."""
-    return forward_ad.unpack_dual(tensor, level=0)
+    primal, tangent = forward_ad.unpack_dual(tensor, level=0)
+    return primal, tangent
 
 
 def is_known_type(cls: type) -> bool:
@@ -72,14 +73,20 @@ def transforms_active() -> bool:
     return _are_functorch_transforms_active()
 
 
-def arrived(tensor: Any) -> Any:
-    """The result of a functional collective, once it is there. Any other tensor is itself."""
-    return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+def is_pending_type(cls: type) -> bool:
+    """That of a functional collective's result, whose memory is ready once its `wait()` has returned."""
+    return cls.__name__ == "AsyncCollectiveTensor" and is_known_type(cls)
 
 
 def has_data_dependent_sizes(tensor: torch.Tensor) -> bool:
     shapes = sys.modules.get("torch.fx.experimental.symbolic_shapes")
     return shapes is not None and bool(shapes.has_free_unbacked_symbols(tensor))
+
+
+def is_known_contiguous(tensor: torch.Tensor, memory_format: torch.memory_format) -> bool:
+    if torch.compiler.is_compiling():
+        return torch._prims_common.is_contiguous_for_memory_format_or_false(tensor, memory_format=memory_format)
+    return tensor.is_contiguous(memory_format=memory_format)
 
 
 def is_symbolic(number: Any) -> bool:

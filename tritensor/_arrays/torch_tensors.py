@@ -39,6 +39,12 @@ def describe(tensor: torch.Tensor, allow_recorded: bool) -> Operand:
     return Operand(form, address, device, tensor)
 
 
+def describe_once_arrived(pending: Any, allow_recorded: bool) -> Operand:
+    if not allow_recorded and is_recorded(pending):
+        refuse_recorded(pending)
+    return describe(pending.wait(), True)
+
+
 def allocate(form: Form, like: torch.Tensor, device: str) -> tuple[torch.Tensor, Operand]:
     tensor = like.new_empty_strided(form.shape, form.strides, dtype=TORCH_DTYPES[form.element.name])
     return tensor, Operand(form, tensor.data_ptr(), device, tensor)

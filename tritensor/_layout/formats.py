@@ -66,7 +66,9 @@ def is_contiguous(shape: Ints, strides: Ints, memory_format: str = CONTIGUOUS) -
 
 def is_dense(shape: Ints, strides: Ints) -> bool:
     """Whether the elements fill one block of memory exactly once, in any order and direction."""
-    return 0 in shape or _is_packed(sorted(zip(map(abs, strides), shape, strict=True)))
+    strides = tuple(map(abs, strides))
+    # Dynamo cannot trace `sorted` over symbolic strides.
+    return 0 in shape or _is_packed((strides[dim], shape[dim]) for dim in stride_order(shape, strides))
 
 
 def _fastest_first(rank: int, memory_format: str) -> Ints:

@@ -96,7 +96,7 @@ def _term(name: str, term: Any, result: Facts) -> Option:
 def _mask(samples: Any, source: Operand, dims: Ints) -> Operand | None:
     if samples is None:
         return None
-    array = kinds.describe(samples)
+    array = kinds.describe(options.as_samples(samples))
     options.check_samples(_facts(array), _facts(source), dims)
     form, added = array.form, len(source.form.shape) - 1
     return array.seen_as(form_of(form.shape + (1,) * added, form.strides + (0,) * added, form.element))

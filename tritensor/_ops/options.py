@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tritensor._arrays import kinds
 from tritensor._layout.layout import Ints
 from tritensor._ops.writing import check_same_device
 from tritensor._plan.elements import FLOAT32, Element
@@ -27,6 +28,12 @@ def as_number(name: str, term: Any) -> float:
     raise TypeError(f"{name} must be a number or an array, not {type(term).__name__}; convert it with np.asarray")
 
 
+def as_samples(samples: Any) -> Any:
+    if not kinds.is_array(samples):
+        raise TypeError(f"samples must be a bool array, not {type(samples).__name__}; use torch.tensor or np.asarray")
+    return samples
+
+
 def default_with_terms(x: Element) -> Element:
     return x.plain if x.has_nan else FLOAT32
 
@@ -46,7 +53,8 @@ def check_term(name: str, term: Facts, result: Facts) -> None:
 
 def check_broadcasts(name: str, shape: Ints, result: Ints) -> None:
     added = len(result) - len(shape)
-    if added < 0 or any(size != 1 and size != result[added + dim] for dim, size in enumerate(shape)):
+    # With `|` and not `or`, a size that depends on data need not be decided.
+    if added < 0 or not all((size == 1) | (size == result[added + dim]) for dim, size in enumerate(shape)):
         raise ValueError(
             f"{name} of shape {shape} does not broadcast to the result's {result}; "
             "dims line up from the last, so add dims of size 1 after a channel dim"

@@ -14,6 +14,15 @@ Plain = bool | int | float | complex | str | bytes | None
 
 def leaves_of(state: Any) -> dict[str, Any]:
     """By name. A NumPy scalar comes as a 0-d array, and a state that is one leaf has the name ""."""
+    return as_leaves(ends_of(state))
+
+
+def as_leaves(ends: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _as_leaf(name, value) for name, value in ends.items()}
+
+
+def ends_of(state: Any) -> dict[str, Any]:
+    """Whatever is no nest, by name, and not yet checked."""
     found: dict[str, Any] = {}
     # No recursion, so that depth has no limit. Keyed by identity, which finds a nest inside itself.
     open_nests: dict[int, tuple[Any, Iterator[tuple[str, Any]]]] = {0: (None, iter([("", state)]))}
@@ -28,7 +37,7 @@ def leaves_of(state: Any) -> dict[str, Any]:
         elif name in found:
             raise ValueError(f"two leaves are named {name!r}; rename a key of one")
         else:
-            found[name] = _as_leaf(name, value)
+            found[name] = value
     return found
 
 

@@ -28,6 +28,7 @@ class Request(NamedTuple):
     order: list[int] | None
     tensors: tuple[Any, ...]  # scale, bias and mask
     numbers: tuple[Any, ...]  # scale and bias
+    terms_follow_source: bool = False
 
 
 def request_for(
@@ -50,7 +51,7 @@ def request_for(
 
     (scale, scale_number), (bias, bias_number) = _term("scale", scale, result), _term("bias", bias, result)
     if samples is not None:
-        samples = _as_tensor(samples)
+        samples = _as_tensor(options.as_samples(samples))
         options.check_samples(_facts(samples), source, dims)
         samples = samples.view(samples.shape[0], *[1] * (x.ndim - 1))
     order = None if name == formats.PRESERVE else list(formats.format_order(result.shape, name))
@@ -60,7 +61,7 @@ def request_for(
 
 
 def move(x: Tensor, request: Request) -> Tensor:
-    result: Tensor = operators.move(x, *request[:3], False, *request.tensors, *request.numbers)
+    result: Tensor = operators.move(x, *request[:3], request.terms_follow_source, *request.tensors, *request.numbers)
     return result
 
 
@@ -76,10 +77,8 @@ def move_out(x: Tensor, request: Request, out: Tensor) -> None:
 
 def flip_in_place(x: Tensor, dims: Ints) -> None:
     request = request_for(x, dims, None, formats.PRESERVE, None, None, None, None)
-    recorded = torch_internals.is_recorded(x)
-    if x.requires_grad and recorded and not torch.compiler.is_compiling() and torch_internals.is_leaf_or_view_of_one(x):
-        raise ValueError("flip_ would change a leaf that requires grad; use flip, or call it under torch.no_grad()")
-    if not (recorded or torch_internals.transforms_active()):
+    check_not_a_recorded_leaf(x)
+    if not (torch_internals.is_recorded(x) or torch_internals.transforms_active()):
         operators.flip_in_place(x, request.dims)
     elif torch_internals.is_eager(x):
         transforms.flip_recorded_in_place(x, request.dims)
@@ -106,9 +105,24 @@ def equal(a: Tensor, b: Tensor, equal_nan: bool, bitwise: bool, out: Tensor | No
 
 
 def is_in(x: Tensor, memory_format: str) -> bool:
+    """False where the answer would depend on data."""
     formats.check_format(_facts(x).shape, memory_format)
-    name = "contiguous_format" if memory_format == formats.CONTIGUOUS else memory_format
-    return x.is_contiguous(memory_format=getattr(torch, name))
+    return torch_internals.is_known_contiguous(x, _torch_format(memory_format))
+
+
+def unchanged(x: Tensor, memory_format: str) -> Tensor:
+    """`x`, which is in that format. `torch.jit.trace` must still record a call, for inputs that will not be."""
+    return x.contiguous(memory_format=_torch_format(memory_format))
+
+
+def _torch_format(name: str) -> Any:
+    return getattr(torch, "contiguous_format" if name == formats.CONTIGUOUS else name)
+
+
+def check_not_a_recorded_leaf(x: Tensor) -> None:
+    recorded = x.requires_grad and torch.is_grad_enabled()
+    if recorded and not torch.compiler.is_compiling() and torch_internals.is_leaf_or_view_of_one(x):
+        raise ValueError("flip_ would change a leaf that requires grad; use flip, or call it under torch.no_grad()")
 
 
 def check_not_recorded(*tensors: Tensor | None) -> None:
@@ -152,6 +166,5 @@ def _as_tensor(array: Any) -> Tensor:
         return array
     if torch.compiler.is_dynamo_compiling() and isinstance(array, np.ndarray):
         return torch.from_numpy(array)
-    kinds.kind_of(type(array))
     # A copy, because torch has no negative strides and no read-only tensors.
     return wrap(array).clone().torch()

@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 
 from tritensor._arrays import kinds
-from tritensor._arrays.torch_internals import arrived
 from tritensor._ops.fingerprints import Runs, Shard, Summary, summarise
-from tritensor._ops.states import leaves_of, naming
+from tritensor._ops.states import as_leaves, leaves_of, naming
 
 Result = TypeVar("Result")
 
@@ -20,8 +19,9 @@ class Held(NamedTuple):
     """What one rank has of one leaf."""
 
     summary: Summary
-    runs: Runs | None  # None for all of it
-    numel: int = 0  # of the whole array
+    sharding: str = ""  # empty for a leaf that is no DTensor
+    runs: Runs = ()
+    numel: int = 1  # of the whole array
 
 
 def whole_summaries(leaves: Mapping[str, Any]) -> dict[str, Summary]:
@@ -30,7 +30,7 @@ def whole_summaries(leaves: Mapping[str, Any]) -> dict[str, Summary]:
     if any(mesh.get_coordinate() is None for mesh in meshes.values()):
         raise ValueError(f"rank {dist.get_rank()} is not in a DTensor's mesh; fingerprint it only on ranks that are")
     # An error must reach every rank, or the others would wait for ever.
-    outcome = _attempt(lambda: summarise(_with_shards(leaves)))
+    outcome = _attempt(lambda: summarise(_with_shards(as_leaves(leaves))))
     for mesh in dict.fromkeys(meshes.values()):
         for axis in range(mesh.ndim):
             names = [
@@ -57,28 +57,32 @@ def diverged(state: Any, group: Any) -> list[str]:
 
 
 def _held(state: Any) -> dict[str, Held]:
-    leaves = _with_shards(leaves_of(state))
-    found = {name: Held(summary, None) for name, summary in summarise(leaves).items()}
-    for name, leaf in leaves.items():
-        if isinstance(leaf, Shard) and leaf.whole != tuple(leaf.array.shape):
-            found[name] = Held(found[name].summary, leaf.runs, prod(leaf.whole))
+    leaves = leaves_of(state)
+    shards = _with_shards(leaves)
+    found = {name: Held(summary) for name, summary in summarise(shards).items()}
+    for name, shard in shards.items():
+        if isinstance(shard, Shard):
+            sharding = f"{leaves[name].placements} over {leaves[name].device_mesh.shape}"
+            found[name] = Held(found[name].summary, sharding, shard.runs, prod(shard.whole))
     return found
 
 
-def _agree(copies: list[Held | None]) -> bool:
-    """Ranks that hold the same part must hold the same values, and the parts must add up to any whole."""
-    parts: dict[Runs | None, Summary] = {}
-    for held in copies:
-        if held is None or parts.setdefault(held.runs, held.summary) != held.summary:
-            return False
-    if len({summary.header for summary in parts.values()}) > 1:
+def _agree(copies: list[Any]) -> bool:
+    """Ranks that hold the same part must hold the same values. Two shardings must add up to one whole."""
+    if None in copies or len({held.summary.header for held in copies}) > 1:
         return False
-    covered = sum(prod(sum(map(len, along)) for along in runs) for runs in parts if runs is not None)
-    whole = parts.pop(None, None)
-    if whole is None or not parts or covered != max(held.numel for held in copies if held):
-        return True
-    first, *others = parts.values()
-    return first.plus(others) == whole
+    shardings: dict[str, dict[Runs, Held]] = {}
+    for held in copies:
+        if shardings.setdefault(held.sharding, {}).setdefault(held.runs, held) != held:
+            return False
+    wholes = [_whole(*parts.values()) for parts in shardings.values()]
+    return len(wholes) == 1 or (None not in wholes and len(set(wholes)) == 1)
+
+
+def _whole(first: Held, *others: Held) -> Summary | None:
+    """None unless these parts cover the array."""
+    covered = sum(prod(sum(map(len, along)) for along in part.runs) for part in (first, *others))
+    return first.summary.plus(part.summary for part in others) if covered == first.numel else None
 
 
 def _with_sums(ours: Any, everyone: list[dict[str, Summary]]) -> dict[str, Summary]:
@@ -104,7 +108,7 @@ def _with_shards(leaves: Mapping[str, Any]) -> dict[str, Any]:
 
 def _shard(x: Any) -> Shard:
     runs, coordinate = [[range(size)] for size in x.shape], x.device_mesh.get_coordinate()
-    local = arrived(x.to_local())
+    local = x.to_local()
     if coordinate is None:
         return Shard(local, tuple(x.shape), ((),) * max(x.ndim, 1))
     for axis, place in enumerate(x.placements):

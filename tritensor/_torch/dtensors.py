@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from tritensor._layout import formats
 from tritensor._layout.layout import Ints
-from tritensor._torch import calls
+from tritensor._torch import calls, operators
 from tritensor._torch.calls import Request
 
 
@@ -44,6 +44,7 @@ def move_out(x: Any, request: Request, out: Any) -> None:
 
 def flip_in_place(x: Any, dims: Ints) -> None:
     request = calls.request_for(x, dims, None, formats.PRESERVE, None, None, None, None)
+    calls.check_not_a_recorded_leaf(x)
     if x.requires_grad and torch.is_grad_enabled():
         x.copy_(move(x, request))
         return
@@ -51,6 +52,12 @@ def flip_in_place(x: Any, dims: Ints) -> None:
     with torch.no_grad():
         calls.flip_in_place(x.to_local(), dims)
     _note_write(x)
+
+
+def _move_from_operator(cls: type, operator: Any, types: Any, arguments: tuple[Any, ...], keywords: Any) -> Tensor:
+    """torch.func hides a DTensor in a plain-looking wrapper, and only the operator gets to see it."""
+    x, dims, dtype, order, follow, *options = arguments
+    return move(x, Request(dims, dtype, order, tuple(options[:3]), tuple(options[3:]), follow))
 
 
 def _note_write(x: Tensor) -> None:
@@ -95,3 +102,6 @@ def _shard_beside(x: DTensor, option: Any) -> Any:
 def _sharded_dim(placement: Any, rank: int) -> int | None:
     # A strided shard is no `Shard` in newer releases.
     return None if placement.is_replicate() or placement.is_partial() else placement.dim % rank
+
+
+torch.library.register_torch_dispatch("tritensor::move", DTensor, _move_from_operator, lib=operators.LIBRARY)
