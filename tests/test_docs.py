@@ -3,7 +3,9 @@
 import json
 import re
 import shlex
+import sys
 from functools import partial
+from types import ModuleType
 
 import pytest
 import torch
@@ -34,8 +36,10 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_the_python_examples(page, tmp_path, capsys):
-    names = {"__name__": "example"}
+def test_the_python_examples(page, tmp_path, capsys, monkeypatch):
+    # Dynamo imports the module of a function that it traces.
+    monkeypatch.setitem(sys.modules, "example", ModuleType("example"))
+    names = vars(sys.modules["example"])
     for example in blocks(page, "python"):
         if example.startswith("# torchrun"):
             (tmp_path / "script.py").write_text(example)

@@ -83,10 +83,14 @@ def has_data_dependent_sizes(tensor: torch.Tensor) -> bool:
     return shapes is not None and bool(shapes.has_free_unbacked_symbols(tensor))
 
 
-def is_known_contiguous(tensor: torch.Tensor, memory_format: torch.memory_format) -> bool:
-    if torch.compiler.is_compiling():
-        return torch._prims_common.is_contiguous_for_memory_format_or_false(tensor, memory_format=memory_format)
-    return tensor.is_contiguous(memory_format=memory_format)
+def is_known_packed(tensor: torch.Tensor, fastest_first: tuple[int, ...]) -> bool:
+    """For a tensor that is being compiled. False where the answer would depend on data."""
+    holds, step = torch.fx.experimental.symbolic_shapes.guard_or_false, 1
+    for dim in fastest_first:
+        if not (holds(tensor.shape[dim] == 1) or holds(tensor.stride(dim) == step)):
+            return holds(tensor.numel() == 0)
+        step = step * tensor.shape[dim]
+    return True
 
 
 def is_symbolic(number: Any) -> bool:

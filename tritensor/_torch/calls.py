@@ -105,9 +105,10 @@ def equal(a: Tensor, b: Tensor, equal_nan: bool, bitwise: bool, out: Tensor | No
 
 
 def is_in(x: Tensor, memory_format: str) -> bool:
-    """False where the answer would depend on data."""
-    formats.check_format(_facts(x).shape, memory_format)
-    return torch_internals.is_known_contiguous(x, _torch_format(memory_format))
+    order = formats.format_order(_facts(x).shape, memory_format)
+    if torch.compiler.is_compiling():
+        return torch_internals.is_known_packed(x, order)
+    return x.is_contiguous(memory_format=_torch_format(memory_format))
 
 
 def unchanged(x: Tensor, memory_format: str) -> Tensor:
