@@ -58,10 +58,11 @@ def main(steps: int, plain: bool) -> None:
 
     torch.manual_seed(0)
     model = small_cnn().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    # Before the process group, which the modules that an optimizer imports would hold on to.
+    optimizer, generator = torch.optim.Adam(model.parameters(), 0.01), torch.Generator().manual_seed(rank)
     if ranks:
         dist.init_process_group("nccl" if on_gpu else "gloo")
         model = nn.parallel.DistributedDataParallel(model)
-    optimizer, generator = torch.optim.Adam(model.parameters(), 0.01), torch.Generator().manual_seed(rank)
     scale, bias = (term.view(3, 1, 1).to(device) for term in (1 / (255 * STD), -MEAN / STD))
 
     for step in range(1, steps + 1):
@@ -77,6 +78,8 @@ def main(steps: int, plain: bool) -> None:
     if ranks:
         if parted := tt.distributed.diverged(model.state_dict()):
             raise click.ClickException(f"the ranks hold different {', '.join(parted)}")
+        # It holds the group too, and gloo threads that outlive the script can abort it.
+        del model
         dist.destroy_process_group()
 
 
