@@ -99,7 +99,7 @@ def test_errors_are_the_same_through_the_operators(call, error, words, options):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("tracer", ["make_fx", "symbolic", "export", "jit", "fx"])
+@pytest.mark.parametrize("tracer", ["make_fx", "pre_dispatch", "symbolic", "export", "jit", "fx"])
 def test_a_trace_holds_the_call_and_not_its_result(tracer):
     class Model(torch.nn.Module):
         def forward(self, x):
@@ -108,6 +108,7 @@ def test_a_trace_holds_the_call_and_not_its_result(tracer):
     example, other = torch.randn(2, 3), torch.randn(2, 3)
     traced = {
         "make_fx": lambda: make_fx(Model())(example),
+        "pre_dispatch": lambda: make_fx(Model(), pre_dispatch=True)(example),
         "symbolic": lambda: make_fx(Model(), tracing_mode="symbolic")(example),
         "export": lambda: torch.export.export(Model(), (example,)).module(),
         "jit": lambda: torch.jit.trace(Model(), example),

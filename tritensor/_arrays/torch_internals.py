@@ -5,7 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
@@ -30,6 +35,8 @@ def is_followed(tensor: torch.Tensor) -> bool:
         or tensor.is_meta
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack() > 0
+        # A tracer above autograd has a stack of its own, which is slow to ask, and comes with a function mode.
+        or (_is_torch_function_mode_enabled() and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
         or _are_functorch_transforms_active()
         or _is_tracing()
         or bool(get_eval_frame_callback())
