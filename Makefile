@@ -4,9 +4,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 OUT ?= results
 PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8
-# What Triton's version can change. The random searches try the planner, and one run of them is enough.
-TRITON_TESTS = tests/kernels tests/executors tests/ops -m "not hypothesis" \
-	-k "not numpy and (test_patterns or not (sm_80 or gfx942))"
+# What Triton's version can change. The searches and the long lists of shapes try the planner, and one run is enough.
+TRITON_TESTS = tests/kernels tests/executors tests/ops -m "not hypothesis" --ignore tests/kernels/test_classes.py \
+	-k "not numpy and not test_every_case and (test_patterns or not (sm_80 or gfx942))"
 
 .PHONY: bench test lint test-oldest-triton test-numpy-alone gpu rehearse-gpu
 
