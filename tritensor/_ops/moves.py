@@ -59,12 +59,10 @@ def into_out(x: Any, dims: Ints, dtype: Any, memory_format: Any, out: Any) -> An
     if source.device != target.device or not target.writable or spans_meet(source, target):
         write(source.flipped(dims), target)
         return out
-    executor = executor_for(target.device)
     plan = _out_recipe(source.form, source.address % VECTOR_BYTES, dims, target.form, target.address % VECTOR_BYTES)
     if plan:
-        executor.run(plan, source, target)
-    if executor.moves_data:
-        kinds.note_write(target)
+        executor_for(target.device).run(plan, source, target)
+    note_write(target)
     return out
 
 
