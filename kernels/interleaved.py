@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.indices import locate
-from tritensor.kernels.items import advance, vectors_at
+from tritensor.kernels.lib.indices import locate
+from tritensor.kernels.lib.items import advance, vectors_at
+from tritensor.kernels.lib.tracks import follow
 from tritensor.kernels.pixels import at_pixels, load_group, packed_piece
-from tritensor.kernels.tracks import follow
 
 
 @triton.jit

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.casts import cast, resolve
-from tritensor.kernels.items import store_items
+from tritensor.kernels.lib.casts import cast, resolve
+from tritensor.kernels.lib.items import store_items
 from tritensor.kernels.naming import named
 from tritensor.kernels.terms import apply_terms
 

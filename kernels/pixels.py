@@ -5,9 +5,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritensor.kernels.items import advance, load_items
-from tritensor.kernels.registers import columns_of, interleave
-from tritensor.kernels.tracks import step
+from tritensor.kernels.lib.items import advance, load_items
+from tritensor.kernels.lib.registers import columns_of, interleave
+from tritensor.kernels.lib.tracks import step
 
 
 @triton.jit

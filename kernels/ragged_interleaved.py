@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.indices import divide, locate, whole_vectors
-from tritensor.kernels.items import advance, load_items, vectors_at
+from tritensor.kernels.lib.indices import divide, locate, whole_vectors
+from tritensor.kernels.lib.items import advance, load_items, vectors_at
+from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.pixels import at_pixels, load_group, packed_piece
-from tritensor.kernels.tracks import follow, step
 
 
 @triton.jit

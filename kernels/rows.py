@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.indices import below, divide, locate
-from tritensor.kernels.items import advance, load_items, vectors_at
-from tritensor.kernels.registers import reverse_vectors, reverse_word
-from tritensor.kernels.tracks import follow, step
+from tritensor.kernels.lib.indices import below, divide, locate
+from tritensor.kernels.lib.items import advance, load_items, vectors_at
+from tritensor.kernels.lib.registers import reverse_vectors, reverse_word
+from tritensor.kernels.lib.tracks import follow, step
 
 
 @triton.jit

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.indices import divide, locate
-from tritensor.kernels.items import advance, load_items
-from tritensor.kernels.tracks import follow
+from tritensor.kernels.lib.indices import divide, locate
+from tritensor.kernels.lib.items import advance, load_items
+from tritensor.kernels.lib.tracks import follow
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.casts import decode, encode, resolve, value_type
+from tritensor.kernels.lib.casts import decode, encode, resolve, value_type
 
 
 @triton.jit

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from tritensor.kernels.indices import below, divide, locate
-from tritensor.kernels.items import advance, load_items
-from tritensor.kernels.registers import interleave, transpose_words
-from tritensor.kernels.tracks import follow
+from tritensor.kernels.lib.indices import below, divide, locate
+from tritensor.kernels.lib.items import advance, load_items
+from tritensor.kernels.lib.registers import interleave, transpose_words
+from tritensor.kernels.lib.tracks import follow
 
 
 @triton.jit

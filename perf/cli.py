@@ -146,7 +146,7 @@ def tune(workloads: tuple[str, ...], group: str, name: str, device: str | None) 
         _introduce(machine)
         with _progress(len(chosen)) as advance:
             records = tuner.tune_on(machine, chosen, advance)
-    from tritensor._executors.triton_path.tuning import tuning_path
+    from tritensor._triton.tuning import tuning_path
 
     _show(tables.tuning_table(records))
     click.echo(f"Stored in {tuning_path()}")

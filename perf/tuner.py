@@ -41,7 +41,7 @@ def gpu_machine(device: Any) -> Machine:
 
 
 def tune_on(machine: Machine, workloads: list[Workload], progress: Callable[[], object] = lambda: None) -> list[Record]:
-    from tritensor._executors.triton_path import gpu, tuning, tuning_file
+    from tritensor._triton import gpu, tuning, tuning_file
 
     path = tuning.tuning_path()
     # Finds a damaged or unwritable file now, not after minutes of timing.
@@ -74,7 +74,7 @@ def tune_on(machine: Machine, workloads: list[Workload], progress: Callable[[], 
 
 
 def _pattern_of(workload: Workload) -> str | None:
-    from tritensor._executors.triton_path.tuning import pattern_of
+    from tritensor._triton.tuning import pattern_of
 
     # A comparison that stops at once has nothing to tune.
     if workload.op == "unequal":
@@ -88,7 +88,7 @@ def _pattern_of(workload: Workload) -> str | None:
 
 def _speeds(workload: Workload, machine: Machine, rejected: list[str]) -> dict[Setting, float]:
     """The speed of each setting that gives the right result, over that of the default."""
-    from tritensor._executors.triton_path.gpu import GpuExecutor
+    from tritensor._triton.gpu import GpuExecutor
 
     trial = machine.trial(workload.case())
     calls = {}

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import tritensor as tt
 from tests.helpers import Path, forget_plans
-from tritensor._executors.numpy_path import blocks, copying
+from tritensor._numpy import blocks, copying
 from tritensor._plan import schedule
 
 settings.register_profile(

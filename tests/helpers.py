@@ -10,10 +10,10 @@ import torch
 import tritensor as tt
 from tritensor._executors.base import PlanLog
 from tritensor._executors.selection import using
-from tritensor._executors.triton_path.gpu import GpuExecutor
-from tritensor._executors.triton_path.interpreter import InterpreterExecutor
 from tritensor._ops import moves, shortcut
 from tritensor._plan import planner
+from tritensor._triton.gpu import GpuExecutor
+from tritensor._triton.interpreter import InterpreterExecutor
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"]

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import tritensor as tt
 from tests.commands import ROOT, TORCHRUN, output_of
 from tritensor import perf
-from tritensor._executors.triton_path import tuning_file
+from tritensor._triton import tuning_file
 from tritensor.perf import clocks, machines
 from tritensor.perf.cli import main
 from tritensor.perf.workloads import select

@@ -6,7 +6,7 @@ from tritensor import distributed
 from tritensor._api.comparing import assert_close, compare, compare_state, equal, fingerprint
 from tritensor._api.inspection import explain, interpret
 from tritensor._api.moves import contiguous, copy, flip, flip_
-from tritensor._ops.reports import Comparison, StateComparison
+from tritensor._comparing.reports import Comparison, StateComparison
 from tritensor._ops.tensor import Tensor, empty, empty_like, wrap
 
 # Otherwise the first call that needs the operators registers them.

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from tritensor._arrays import devices, exports
 from tritensor._executors.selection import using
-from tritensor._executors.triton_path import gpu, internals, targets
+from tritensor._triton import gpu, internals, targets
 
 SOURCE = """
 typedef void (*handler)(unsigned *config, void *function, void **parameters);

@@ -12,8 +12,8 @@ import tritensor as tt
 from tests.helpers import plans_of
 from tritensor._arrays.kinds import describe
 from tritensor._executors.selection import executor_for
-from tritensor._executors.triton_path.interpreter import InterpreterExecutor
-from tritensor._executors.triton_path.targets import TARGETS
+from tritensor._triton.interpreter import InterpreterExecutor
+from tritensor._triton.targets import TARGETS
 
 
 def interpreting():

@@ -111,7 +111,7 @@ def test_slabs(path, size_class, index_bits, name):
 
 
 def test_reductions_loop_over_more_blocks_than_the_grid_has(monkeypatch):
-    monkeypatch.setattr("tritensor._executors.triton_path.launch._REDUCING_PROGRAMS", 3)
+    monkeypatch.setattr("tritensor._triton.launch._REDUCING_PROGRAMS", 3)
     a = np.arange(40_000, dtype=np.int32)
     with tt.interpret():
         assert tt.fingerprint(a) == references.fingerprint(a)

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 
 import tritensor as tt
-from tritensor._executors.triton_path import interpreter
+from tritensor._triton import interpreter
 
 
 @dataclass

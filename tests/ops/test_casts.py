@@ -13,7 +13,7 @@ import torch
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, FLOATS, INTEGERS, Path, assert_same_values, host, np_dtype, random_bits
 from tritensor._executors.selection import using
-from tritensor._executors.triton_path.interpreter import InterpreterExecutor
+from tritensor._triton.interpreter import InterpreterExecutor
 
 # Stored mantissa bits, and the exponents of the smallest and the largest normal number.
 FORMATS = {

@@ -7,8 +7,8 @@ import torch
 
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, FLOATS, np_dtype, plans_of, random_numbers
-from tritensor._executors.numpy_path import executor as numpy_executor
-from tritensor._executors.triton_path import interpreter
+from tritensor._numpy import executor as numpy_executor
+from tritensor._triton import interpreter
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import tritensor as tt
 from tritensor import perf
-from tritensor._executors.numpy_path import executor
+from tritensor._numpy import executor
 from tritensor.perf import clocks, machines, memory, sweeping
 from tritensor.perf.cli import main
 from tritensor.perf.peers import peer_call

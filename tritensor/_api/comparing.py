@@ -6,9 +6,12 @@ import numpy as np
 
 from tritensor._api.routing import are_tensors, is_followed, is_proxy, record
 from tritensor._arrays import kinds
+from tritensor._comparing import compare as comparison
+from tritensor._comparing import equal as equality
+from tritensor._comparing import fingerprint as fingerprints
+from tritensor._comparing import state_comparison, states
+from tritensor._comparing.reports import Comparison, StateComparison
 from tritensor._layout.arguments import as_int
-from tritensor._ops import comparison, equality, fingerprints, state_comparison, states
-from tritensor._ops.reports import Comparison, StateComparison
 from tritensor._ops.untraced import untraced
 
 Out = TypeVar("Out")

@@ -13,7 +13,7 @@ from tritensor._executors.selection import using
 from tritensor._optional import require
 
 if TYPE_CHECKING:
-    from tritensor._executors.triton_path.report import Report
+    from tritensor._triton.report import Report
 
 _EXPLAINED = (flip, flip_, copy, contiguous, equal, compare, fingerprint)
 
@@ -22,7 +22,7 @@ _EXPLAINED = (flip, flip_, copy, contiguous, equal, compare, fingerprint)
 def interpret() -> Iterator[None]:
     """In this block and this thread, host arrays go through the Triton kernels, with every access checked."""
     require("triton")
-    from tritensor._executors.triton_path.interpreter import InterpreterExecutor
+    from tritensor._triton.interpreter import InterpreterExecutor
 
     with using(InterpreterExecutor()):
         yield
@@ -37,7 +37,7 @@ def explain(function: Callable[..., Any], /, *args: Any, target: str | None = No
         names = ", ".join(f"tt.{known.__name__}" for known in _EXPLAINED)
         raise TypeError(f"cannot explain {function!r}; pass one of {names}, then its arguments")
     require("triton")
-    from tritensor._executors.triton_path import internals, report, targets
+    from tritensor._triton import internals, report, targets
 
     if target is None and has_gpu():
         driver = internals.active_driver()

@@ -7,7 +7,7 @@ from functools import cache
 
 from tritensor._arrays.devices import CPU
 from tritensor._executors.base import Executor
-from tritensor._executors.numpy_path.executor import NumpyExecutor
+from tritensor._numpy.executor import NumpyExecutor
 from tritensor._optional import require
 
 
@@ -37,6 +37,6 @@ def using(host: Executor, gpu: Executor | None = None) -> Iterator[None]:
 @cache
 def _launcher() -> Executor:
     require("triton")
-    from tritensor._executors.triton_path.gpu import GpuExecutor
+    from tritensor._triton.gpu import GpuExecutor
 
     return GpuExecutor()

@@ -10,10 +10,11 @@ from tritensor._arrays.descriptor import Descriptor
 from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.operand import Operand
 from tritensor._arrays.storage import OwnedStorage
+from tritensor._comparing import equal as equality
 from tritensor._layout import formats, views
 from tritensor._layout.arguments import IntsLike, as_ints, from_varargs
 from tritensor._layout.layout import Ints, check_shape, pack
-from tritensor._ops import equality, moves, pickling
+from tritensor._ops import moves, pickling
 from tritensor._ops.transfer import assign
 from tritensor._ops.untraced import untraced
 from tritensor._ops.writing import dense_form, run_copy

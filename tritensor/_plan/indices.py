@@ -1,6 +1,6 @@
 """The numbers with which a kernel turns a flat index into offsets, with no division instruction.
 
-`kernels/indices.py` is the other half.
+`kernels/lib/indices.py` is the other half.
 """
 
 from collections.abc import Sequence

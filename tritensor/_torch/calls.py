@@ -9,10 +9,11 @@ from torch import Tensor
 from tritensor._arrays import kinds, torch_internals
 from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.torch_tensors import TORCH_DTYPES, check_strided, refuse_recorded
+from tritensor._comparing import equal as equality
 from tritensor._layout import formats
 from tritensor._layout.arguments import wrap_dims
 from tritensor._layout.layout import Ints
-from tritensor._ops import equality, moves, options
+from tritensor._ops import moves, options
 from tritensor._ops.options import Facts
 from tritensor._ops.tensor import wrap
 from tritensor._ops.writing import check_same_device

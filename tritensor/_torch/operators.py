@@ -11,8 +11,9 @@ from torch import Tensor
 from tritensor._arrays import kinds
 from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.torch_internals import has_data_dependent_sizes
+from tritensor._comparing import equal as equality
 from tritensor._layout import formats
-from tritensor._ops import equality, fusion, moves
+from tritensor._ops import fusion, moves
 from tritensor._ops.fusion import Fusion
 from tritensor._ops.untraced import untraced
 from tritensor._ops.writing import dense_form

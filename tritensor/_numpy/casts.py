@@ -1,4 +1,4 @@
-"""Casts on the host. This is the definition; `kernels/casts.py` gives the same bits."""
+"""Casts on the host. This is the definition; `kernels/lib/casts.py` gives the same bits."""
 
 from typing import Any
 

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays.dtypes import NUMPY_DTYPES
-from tritensor._executors.numpy_path.blocks import Array, block_shape, blocks, distinct
-from tritensor._executors.numpy_path.casts import cast, numpy_casts_alike, resolve
 from tritensor._layout.formats import is_dense
+from tritensor._numpy.blocks import Array, block_shape, blocks, distinct
+from tritensor._numpy.casts import cast, numpy_casts_alike, resolve
 from tritensor._plan.elements import Element
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.plans import Plan

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tritensor._executors.numpy_path.blocks import Array, block_shape, blocks, positions
-from tritensor._executors.numpy_path.casts import resolve
+from tritensor._numpy.blocks import Array, block_shape, blocks, positions
+from tritensor._numpy.casts import resolve
 from tritensor._plan.tasks import Fingerprint
 from tritensor._plan.walk import Walk
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays.dtypes import NUMPY_DTYPES
-from tritensor._executors.numpy_path.casts import cast, resolve
+from tritensor._numpy.casts import cast, resolve
 from tritensor._plan.elements import BITS, Element
 from tritensor._plan.tasks import Equal
 

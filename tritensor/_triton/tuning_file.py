@@ -8,9 +8,9 @@ from typing import Any, Literal
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from tritensor._executors.triton_path.tuning import Key
 from tritensor._files import write_atomically
 from tritensor._plan.schedule import Setting
+from tritensor._triton.tuning import Key
 
 VERSION = 1
 

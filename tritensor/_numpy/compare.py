@@ -1,9 +1,9 @@
-"""How far apart two arrays are, on the host. This is the definition; `kernels/closeness.py` has the same steps."""
+"""How far apart two arrays are, on the host. This is the definition; `kernels/compare.py` has the same steps."""
 
 import numpy as np
 
-from tritensor._executors.numpy_path.blocks import Array, block_shape, blocks, positions
-from tritensor._executors.numpy_path.casts import cast, resolve
+from tritensor._numpy.blocks import Array, block_shape, blocks, positions
+from tritensor._numpy.casts import cast, resolve
 from tritensor._plan.elements import Element
 from tritensor._plan.tasks import Compare
 from tritensor._plan.walk import Walk

@@ -1,9 +1,46 @@
-"""One item's share of a fingerprint's two sums. docs/fingerprint.md fixes every number here for good."""
+"""The kernel of `fingerprint`. docs/fingerprint.md fixes every number here for good."""
 
 import triton
 import triton.language as tl
 
-from tritensor.kernels.comparison import nonzero_lanes
+from tritensor.kernels.lib.casts import resolve
+from tritensor.kernels.lib.lanes import by_lane, lanes_of
+from tritensor.kernels.lib.registers import nonzero_lanes
+from tritensor.kernels.naming import named
+
+
+@triton.jit(repr=named("fingerprint"))
+def fingerprint(
+    source: tl.tensor,
+    target: tl.tensor,
+    extras: tl.tuple,
+    blocks: tl.tensor,
+    geometry: tl.tuple,
+    origins: tl.tuple,
+    PATTERN: tl.constexpr,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    NATIVE_FLOAT8: tl.constexpr,
+    TASK: tl.constexpr,
+) -> None:
+    """Adds each item's share to the fingerprint's two sums. The target is the source again, and is not read."""
+    block, totals = tl.program_id(0).to(blocks.dtype), extras[0]
+    LANES: tl.constexpr = lanes_of(CONFIG)
+    first, second = tl.zeros([LANES], tl.uint64), tl.zeros([LANES], tl.uint64)
+    while block < blocks:
+        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET)
+        for k in tl.static_range(len(pieces)):
+            bits, inside, positions = pieces[k][0], pieces[k][2], pieces[k][3]
+            shares = contributions(resolve(bits, SOURCE), positions[0], SOURCE, TASK)
+            if SOURCE.conj or SOURCE.neg:
+                # A masked lane's zero has become -0.0.
+                shares = tl.where(inside, shares[0], 0), tl.where(inside, shares[1], 0)
+            first += tl.sum(by_lane(shares[0], LANES), 1)
+            second += tl.sum(by_lane(shares[1], LANES), 1)
+        block += tl.num_programs(0)
+    tl.atomic_add(totals, tl.sum(first), sem="relaxed")
+    tl.atomic_add(totals + 1, tl.sum(second), sem="relaxed")
 
 
 @triton.jit

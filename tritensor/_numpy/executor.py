@@ -7,12 +7,12 @@ import numpy as np
 from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._arrays.operand import Operand
 from tritensor._executors.base import Executor
-from tritensor._executors.numpy_path.blocks import Array, block_shape, blocks
-from tritensor._executors.numpy_path.closeness import add_differences
-from tritensor._executors.numpy_path.copying import move_for
-from tritensor._executors.numpy_path.equality import same
-from tritensor._executors.numpy_path.hashing import add_sums
-from tritensor._executors.numpy_path.samples import move_wanted
+from tritensor._numpy.blocks import Array, block_shape, blocks
+from tritensor._numpy.compare import add_differences
+from tritensor._numpy.copying import move_for
+from tritensor._numpy.equal import same
+from tritensor._numpy.fingerprint import add_sums
+from tritensor._numpy.samples import move_wanted
 from tritensor._plan.plans import Plan
 from tritensor._plan.tasks import Compare, Copy, Equal, Fingerprint, Swap
 from tritensor._plan.walk import Walk

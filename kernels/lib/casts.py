@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritensor.kernels.float8 import decode_float8, encode_float8
+from tritensor.kernels.lib.float8 import decode_float8, encode_float8
 
 
 @triton.constexpr_function

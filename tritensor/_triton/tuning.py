@@ -54,7 +54,7 @@ def _winners() -> dict[Key, Setting]:
     path = tuning_path()
     if not os.path.lexists(path):
         return {}
-    from tritensor._executors.triton_path import tuning_file
+    from tritensor._triton import tuning_file
 
     try:
         return tuning_file.read(path)

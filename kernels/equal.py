@@ -1,13 +1,60 @@
-"""Which items differ, under the planner's `Equal` task.
+"""The kernel of `equal`.
 
-The answer is a uint32 that is non-zero where they do. Such words are cheap to OR together, where
-the compiler would spend three instructions an item on collecting booleans.
+A difference is a uint32 that is not zero. Such words are cheap to OR together, where the compiler would spend three
+instructions an item on collecting booleans.
 """
 
 import triton
 import triton.language as tl
 
-from tritensor.kernels.casts import cast, split_complex, value_type
+from tritensor.kernels.lib.casts import cast, resolve, split_complex, value_type
+from tritensor.kernels.lib.items import load_items
+from tritensor.kernels.lib.registers import nonzero_lanes
+from tritensor.kernels.naming import named
+
+
+@triton.jit(repr=named("equal"))
+def equal(
+    source: tl.tensor,
+    target: tl.tensor,
+    extras: tl.tuple,
+    blocks: tl.tensor,
+    geometry: tl.tuple,
+    origins: tl.tuple,
+    PATTERN: tl.constexpr,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    NATIVE_FLOAT8: tl.constexpr,
+    TASK: tl.constexpr,
+) -> None:
+    """Clears a flag, which starts as 1, if any pair differs.
+
+    It polls the flag once a block. Warps may see it fall at different times, so it only steers the
+    loop through a reduction over the program.
+    """
+    block, flag = tl.program_id(0).to(blocks.dtype), extras[0]
+    found = tl.max(_fallen(flag + tl.zeros([128], tl.int32)))
+    while (block < blocks) & (found == 0):
+        found = _fallen(flag)
+        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET)
+        for k in tl.static_range(len(pieces)):
+            first, pointers, inside = pieces[k][:3]
+            second = first if TASK.alias else resolve(load_items(pointers, inside, TARGET), TARGET)
+            words = differences(resolve(first, SOURCE), second, SOURCE, TARGET, TASK, NATIVE_FLOAT8)
+            if not TASK.packed:
+                # Masked lanes hold zeros, which a lazy neg bit could tell apart.
+                words = tl.where(inside, words, 0)
+            found |= words
+        found = tl.reduce_or(found, None)
+        block += tl.num_programs(0)
+    tl.store(flag, 0, found != 0)
+
+
+@triton.jit
+def _fallen(flag: tl.tensor) -> tl.tensor:
+    """Non-zero once any program has cleared the flag."""
+    return tl.load(flag, volatile=True).to(tl.uint32) - 1
 
 
 @triton.jit
@@ -80,12 +127,6 @@ def _in_narrow_floats(first: tl.tensor, second: tl.tensor, TASK: tl.constexpr) -
     else:
         found = changed | nan
     return found
-
-
-@triton.jit
-def nonzero_lanes(word: tl.tensor, BELOW_TOP: tl.constexpr) -> tl.tensor:
-    """The top bit of each lane that is not zero."""
-    return (((word & BELOW_TOP) + BELOW_TOP) | word) & (0xFFFFFFFF - BELOW_TOP)
 
 
 @triton.jit

@@ -8,9 +8,9 @@ import numpy as np
 
 from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
-from tritensor._ops.comparison import Pair, as_tolerance, compare_pairs
-from tritensor._ops.reports import StateComparison, described
-from tritensor._ops.states import leaves_of, naming
+from tritensor._comparing.compare import Pair, as_tolerance, compare_pairs
+from tritensor._comparing.reports import StateComparison, described
+from tritensor._comparing.states import leaves_of, naming
 from tritensor._plan.elements import Element
 
 # rtol and atol, given the dtypes of two leaves.

@@ -6,7 +6,7 @@ A step is () where a track stays put. An offset then keeps its smaller shape, an
 import triton
 import triton.language as tl
 
-from tritensor.kernels.indices import scaled
+from tritensor.kernels.lib.indices import scaled
 
 
 @triton.jit

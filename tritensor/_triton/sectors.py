@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tritensor._executors.triton_path.internals import interpret_programs
-from tritensor._executors.triton_path.launch import Launch
 from tritensor._plan.forms import Form
 from tritensor._plan.plans import Plan
 from tritensor._plan.walk import VECTOR_BYTES
+from tritensor._triton.internals import interpret_programs
+from tritensor._triton.launch import Launch
 
 _SECTOR_BYTES = 32
 _SAMPLED_BLOCKS = 24

@@ -4,8 +4,8 @@ from math import prod
 
 import numpy as np
 
-from tritensor._executors.numpy_path.blocks import Array, blocks, distinct
-from tritensor._executors.numpy_path.copying import Move
+from tritensor._numpy.blocks import Array, blocks, distinct
+from tritensor._numpy.copying import Move
 
 # Smaller samples are taken several at a time.
 _LEAST_ITEMS = 2**15

@@ -11,7 +11,7 @@ from tritensor._plan.plans import Plan
 from tritensor._plan.schedule import MULTIPROCESSORS, Schedule, Setting
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import VECTOR_BYTES
-from tritensor.kernels import moves, reductions
+from tritensor.kernels import moves
 
 # Enough programs to fill every multiprocessor, and few enough that all of them soon see a mismatch.
 _REDUCING_PROGRAMS = 16 * MULTIPROCESSORS
@@ -59,7 +59,7 @@ def launch_for(plan: Plan, native_float8: bool, setting: Setting) -> Launch:
         )
         return Launch(variant, max(schedule.blocks, rest.blocks), schedule, rest)
 
-    kernel = getattr(moves if plan.writes else reductions, task.kernel)
+    kernel = getattr(moves if plan.writes else import_module(f"tritensor.kernels.{task.kernel}"), task.kernel)
     variant = Variant(kernel, (source, target, extras, *integers), alignments, constants, setting.warps)
     return Launch(variant, schedule.blocks if plan.writes else min(schedule.blocks, _REDUCING_PROGRAMS), schedule)
 

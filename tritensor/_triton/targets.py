@@ -5,9 +5,9 @@ from typing import Any
 
 from triton.backends.compiler import GPUTarget
 
-from tritensor._executors.triton_path.internals import compile_variant, language_lock
-from tritensor._executors.triton_path.launch import Variant
 from tritensor._plan.forms import CACHE_SIZE
+from tritensor._triton.internals import compile_variant, language_lock
+from tritensor._triton.launch import Variant
 
 # A list, because LLVM aborts the process on an architecture that it does not know.
 TARGETS = {

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from tritensor._arrays import kinds
 from tritensor._arrays.devices import CPU
 from tritensor._arrays.operand import Operand
+from tritensor._comparing.reports import Comparison
+from tritensor._comparing.totals import run_jobs
 from tritensor._executors.selection import executor_for
 from tritensor._layout.formats import PRESERVE
 from tritensor._layout.layout import Ints
 from tritensor._ops.options import as_number
-from tritensor._ops.reports import Comparison
-from tritensor._ops.totals import run_jobs
 from tritensor._ops.transfer import assign
 from tritensor._ops.writing import check_same_device, dense_form, scratch
 from tritensor._plan.planner import plan_compare

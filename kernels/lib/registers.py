@@ -79,3 +79,9 @@ def unpack_words(words: tl.tensor, ITEM: tl.constexpr) -> tl.tensor:
     if ITEM.size < 2:
         words = interleave((words.to(tl.uint8), (words >> 8).to(tl.uint8)))
     return words
+
+
+@triton.jit
+def nonzero_lanes(word: tl.tensor, BELOW_TOP: tl.constexpr) -> tl.tensor:
+    """The top bit of each lane that is not zero."""
+    return (((word & BELOW_TOP) + BELOW_TOP) | word) & (0xFFFFFFFF - BELOW_TOP)

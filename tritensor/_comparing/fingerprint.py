@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
+from tritensor._comparing.states import Plain, naming
+from tritensor._comparing.totals import Job, run_jobs
 from tritensor._executors.selection import executor_for
 from tritensor._layout.layout import Ints
-from tritensor._ops.states import Plain, naming
-from tritensor._ops.totals import Job, run_jobs
 from tritensor._plan.planner import plan_fingerprint
 
 VERSION = 1

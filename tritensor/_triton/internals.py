@@ -21,9 +21,9 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from tritensor._executors.triton_path.launch import Variant
 from tritensor._optional import require
 from tritensor._plan.forms import CACHE_SIZE
+from tritensor._triton.launch import Variant
 
 # Called with "load" or "store", the unmasked addresses and the item size. Returns whether to make the access.
 # A load that is not made gives ones.

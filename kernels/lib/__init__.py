@@ -1,0 +1,1 @@
+"""What the patterns and the tasks share."""

@@ -1,0 +1,1 @@
+"""Saying whether and how arrays and states differ."""
