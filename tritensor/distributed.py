@@ -14,6 +14,6 @@ def diverged(state: _Any, group: _Any = None) -> list[str]:
     counts as differing. A DTensor differs where two ranks hold the same part of it, but not the same values.
     """
     _optional.require("torch")
-    from tritensor._torch import collectives
+    from tritensor._comparing import collectives
 
     return collectives.diverged(state, group)

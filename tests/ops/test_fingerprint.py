@@ -10,7 +10,7 @@ import tritensor as tt
 from tests import references
 from tests.helpers import DTYPES, np_dtype, random_bits
 from tests.strategies import shapes, views
-from tritensor._comparing.fingerprint import Shard, summarise
+from tritensor._comparing.summaries import Shard, summarise
 
 # Users store these. If one changes, the change is wrong.
 PINNED = [

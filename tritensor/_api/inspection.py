@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tritensor._api.comparing import compare, equal, fingerprint
+from tritensor._api.comparing import equal
 from tritensor._api.moves import contiguous, copy, flip, flip_
 from tritensor._api.routing import is_followed
 from tritensor._arrays import kinds
 from tritensor._arrays.devices import has_gpu
+from tritensor._comparing.compare import compare
+from tritensor._comparing.fingerprint import fingerprint
 from tritensor._executors.selection import using
 from tritensor._optional import require
 

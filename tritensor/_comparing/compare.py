@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tritensor._arrays import kinds
 from tritensor._arrays.devices import CPU
@@ -17,8 +17,12 @@ from tritensor._layout.formats import PRESERVE
 from tritensor._layout.layout import Ints
 from tritensor._ops.options import as_number
 from tritensor._ops.transfer import assign
+from tritensor._ops.untraced import untraced
 from tritensor._ops.writing import check_same_device, dense_form, scratch
 from tritensor._plan.planner import plan_compare
+
+if TYPE_CHECKING:
+    from tritensor._types import Array
 
 # What crosses between two devices at a time.
 _PIECE_BYTES = 512 * 1024
@@ -34,7 +38,18 @@ class Pair(NamedTuple):
     equal_nan: bool
 
 
-def compare(actual: Any, expected: Any, rtol: Any, atol: Any, equal_nan: bool) -> Comparison:
+@untraced
+def compare(
+    actual: "Array", expected: "Array", *, rtol: float = 0.0, atol: float = 0.0, equal_nan: bool = False
+) -> Comparison:
+    """How many elements differ, the first that does, and the largest errors, in one pass with no temporary.
+
+    A pair is close if it is equal, or if both are finite and `|actual - expected| <= atol + rtol * |expected|`.
+
+    >>> import numpy as np, tritensor as tt
+    >>> print(tt.compare(np.array([1.0, 2.0, 5.0]), np.array([1.0, 2.0, 4.0]), rtol=0.1))
+    1 of 3 elements differ (33.3%), first at (2,); largest error 1 absolute, 0.25 relative
+    """
     first, second = kinds.describe(actual, allow_recorded=True), kinds.describe(expected, allow_recorded=True)
     check_same_device(first.device, second.device)
     if first.form.shape != second.form.shape:

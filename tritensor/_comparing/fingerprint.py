@@ -1,110 +1,31 @@
-"""`fingerprint`. docs/fingerprint.md fixes every byte that is hashed here, for good."""
+"""`fingerprint`."""
 
-import struct
-from collections.abc import Iterable, Mapping
-from functools import partial
-from hashlib import blake2b
-from itertools import accumulate, product
-from typing import Any, NamedTuple
+import numpy as np
 
 from tritensor._arrays import kinds
-from tritensor._arrays.operand import Operand
-from tritensor._comparing.states import Plain, naming
-from tritensor._comparing.totals import Job, run_jobs
-from tritensor._executors.selection import executor_for
-from tritensor._layout.layout import Ints
-from tritensor._plan.planner import plan_fingerprint
-
-VERSION = 1
-
-# For each dim, the runs of indices that a shard holds, in the order in which it holds them.
-Runs = tuple[tuple[range, ...], ...]
+from tritensor._comparing import states
+from tritensor._comparing.summaries import VERSION, as_text, summarise
+from tritensor._layout.arguments import as_int
+from tritensor._ops.untraced import untraced
 
 
-class Shard(NamedTuple):
-    """A leaf that is one process's part of a larger array."""
+@untraced
+def fingerprint(x: object, *, version: int = 1) -> str:
+    """A short string that depends on the dtypes, shapes, bits and order of an array or a state, and on nothing else.
 
-    array: Any
-    whole: Ints
-    runs: Runs
+    It finds accidents, and is no cryptographic hash. On a DTensor it is a collective.
 
+    >>> import numpy as np, tritensor as tt
+    >>> tt.fingerprint(np.arange(10, dtype=np.int32))
+    'tt1:3eba99569c267eadb53a010017232f4f'
+    """
+    if as_int(version, "version") != VERSION:
+        raise ValueError(f"fingerprint version {version} is unknown; use {VERSION}, or upgrade tritensor")
+    if not (states.is_nest(x) or kinds.is_array(x) or isinstance(x, np.generic)):
+        raise TypeError(f"cannot fingerprint a {type(x).__name__}; pass an array, or a state such as .state_dict()")
+    ends = states.ends_of(x)
+    if any(map(kinds.is_dtensor, ends.values())):
+        from tritensor._comparing import collectives
 
-class Summary(NamedTuple):
-    """All that a fingerprint needs of one leaf. The shards of an array have one header, and their sums add up."""
-
-    header: bytes
-    sums: Ints = ()
-
-    def plus(self, others: Iterable["Summary"]) -> "Summary":
-        return self._replace(
-            sums=tuple(sum(each) % 2**64 for each in zip(self.sums, *(o.sums for o in others), strict=True))
-        )
-
-    @property
-    def digest(self) -> bytes:
-        return _digest(self.header, _integers(*self.sums))
-
-
-def summarise(leaves: Mapping[str, Any]) -> dict[str, Summary]:
-    """With one synchronisation for each device."""
-    summaries, jobs = {}, dict[str, Job]()
-    for name, leaf in leaves.items():
-        if isinstance(leaf, Plain):
-            summaries[name] = Summary(_plain_header(leaf))
-            continue
-        with naming(name):
-            array = kinds.describe(leaf.array if isinstance(leaf, Shard) else leaf, allow_recorded=True)
-        shape = array.form.shape
-        _, whole, runs = leaf if isinstance(leaf, Shard) else (leaf, shape, tuple((range(size),) for size in shape))
-        summaries[name] = Summary(b"array\0" + array.form.element.name.encode() + b"\0" + _integers(len(whole), *whole))
-        jobs[name] = array.device, partial(_start, array, whole, runs)
-    for name, totals in zip(jobs, run_jobs(list(jobs.values())), strict=True):
-        summaries[name] = summaries[name]._replace(sums=totals[:2])
-    return summaries
-
-
-def as_text(summaries: Mapping[str, Summary], nested: bool) -> str:
-    if nested:
-        entries = sorted((_utf8(name), summary.digest) for name, summary in summaries.items())
-        digest = _digest(b"state\0", *(_integers(len(name)) + name + leaf for name, leaf in entries))
-    else:
-        digest = summaries[""].digest
-    return f"tt{VERSION}:{digest.hex()}"
-
-
-def _start(array: Operand, whole: Ints, runs: Runs, totals: Operand) -> None:
-    held_from = (zip(accumulate(map(len, along), initial=0), along, strict=False) for along in runs)
-    for box in product(*held_from):
-        part = array.box(tuple(start for start, _ in box), tuple(len(run) for _, run in box))
-        for plan in plan_fingerprint(part.placed, whole, tuple(run.start for _, run in box)) if part.form.count else ():
-            executor_for(totals.device).run(plan, part, part, (totals,))
-
-
-def _plain_header(value: Plain) -> bytes:
-    match value:
-        case None:
-            return b"none\0"
-        case bool():
-            return b"bool\0" + bytes([value])
-        case int():
-            return b"int\0" + b"%x" % value
-        case float():
-            return b"float\0" + struct.pack("<d", value)
-        case complex():
-            return b"complex\0" + struct.pack("<dd", value.real, value.imag)
-        case str():
-            return b"str\0" + _utf8(value)
-    return b"bytes\0" + value
-
-
-def _digest(*parts: bytes) -> bytes:
-    return blake2b(b"".join(parts), digest_size=16).digest()
-
-
-def _integers(*numbers: int) -> bytes:
-    return struct.pack(f"<{len(numbers)}Q", *numbers)
-
-
-def _utf8(text: str) -> bytes:
-    # A file name that was not valid UTF-8 holds lone surrogates.
-    return text.encode("utf-8", "surrogatepass")
+        return as_text(collectives.whole_summaries(ends), states.is_nest(x))
+    return as_text(summarise(states.as_leaves(ends)), states.is_nest(x))

@@ -1,4 +1,4 @@
-"""`compare_state`, and the comparison behind `assert_close`."""
+"""`compare_state` and `assert_close`."""
 
 import reprlib
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from tritensor._arrays.operand import Operand
 from tritensor._comparing.compare import Pair, as_tolerance, compare_pairs
 from tritensor._comparing.reports import StateComparison, described
 from tritensor._comparing.states import leaves_of, naming
+from tritensor._ops.untraced import untraced
 from tritensor._plan.elements import Element
 
 # rtol and atol, given the dtypes of two leaves.
@@ -18,6 +19,52 @@ Tolerances = Callable[[Element, Element], tuple[float, float]]
 
 # Those of torch.testing, for each half of a complex number too. Any other dtype must match exactly.
 _DEFAULTS = {"float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5), "float32": (1.3e-6, 1e-5), "float64": (1e-7, 1e-7)}
+
+
+@untraced
+def compare_state(
+    actual: object,
+    expected: object,
+    *,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    equal_nan: bool = False,
+    check_dtype: bool = True,
+) -> StateComparison:
+    """As `compare`, for each leaf of two states, such as a model's or an optimizer's `state_dict()`, on any devices.
+
+    >>> import numpy as np, tritensor as tt
+    >>> report = tt.compare_state({"w": np.ones(3), "step": 7}, {"w": np.ones(3), "step": 8, "lr": 0.1})
+    >>> report.differences, report.missing
+    ({'step': 'values'}, ['lr'])
+    """
+    return _compare_state(actual, expected, fixed_tolerances(rtol, atol), equal_nan, check_dtype)
+
+
+@untraced
+def assert_close(
+    actual: object,
+    expected: object,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    check_dtype: bool = True,
+) -> None:
+    """Raises an AssertionError that says what differs between two arrays or two states.
+
+    The default tolerances are those of `torch.testing` for each leaf's dtype.
+
+    >>> import numpy as np, tritensor as tt
+    >>> tt.assert_close(np.float32([1.0, 2.000001]), np.float32([1.0, 2.0]))
+    """
+    __tracebackhide__ = True
+    if (rtol is None) != (atol is None):
+        raise ValueError(f"rtol is {rtol!r} and atol is {atol!r}; as in torch.testing, give both or neither")
+    tolerances = default_tolerances if rtol is None else fixed_tolerances(rtol, atol)
+    report = _compare_state(actual, expected, tolerances, equal_nan, check_dtype)
+    if not report:
+        raise AssertionError(str(report))
 
 
 def fixed_tolerances(rtol: Any, atol: Any) -> Tolerances:
@@ -30,7 +77,7 @@ def default_tolerances(actual: Element, expected: Element) -> tuple[float, float
     return max(rtols), max(atols)
 
 
-def compare_state(
+def _compare_state(
     actual: Any, expected: Any, tolerances: Tolerances, equal_nan: bool, check_dtype: bool
 ) -> StateComparison:
     ours, theirs = _described(actual), _described(expected)

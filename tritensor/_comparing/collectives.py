@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from tritensor._arrays import kinds
-from tritensor._comparing.fingerprint import Runs, Shard, Summary, summarise
 from tritensor._comparing.states import as_leaves, leaves_of, naming
+from tritensor._comparing.summaries import Runs, Shard, Summary, summarise
 
 Result = TypeVar("Result")
 
