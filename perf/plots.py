@@ -1,22 +1,28 @@
-"""A sweep's two plots."""
+"""A sweep's two plots, in the units of its table."""
 
 import io
 from collections import defaultdict
 from pathlib import Path
 
-from matplotlib import colormaps, rc_context
+from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tritensor._files import write_atomically
+from tritensor.perf.peers import PEERS
 from tritensor.perf.sweeping import Record
 from tritensor.perf.tables import PEER_TITLES, labels_of, peers_in
+
+_OURS = "lightsteelblue"
+_MARKERS = dict(zip(PEERS, "|oDs^v", strict=True))
+_COLOURS = dict(zip(PEERS, ("black", "C2", "C1", "C3", "C4", "C5"), strict=True))
 
 
 def write_plots(folder: Path, facts: dict[str, str], records: list[Record]) -> None:
     timed = [record for record in records if record["gb_per_s"]]
     # Names are the user's, and a dollar sign in one is not mathematics.
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        for name, draw in (("copy_share.png", _copy_share), ("bandwidth.png", _bandwidth)):
+        for name, draw in (("copy_share.png", copy_share), ("bandwidth.png", bandwidth)):
             figure = draw(timed)
             if figure:
                 figure.suptitle(f"tritensor {facts['tritensor']} on {facts['machine']}")
@@ -25,43 +31,70 @@ def write_plots(folder: Path, facts: dict[str, str], records: list[Record]) -> N
                 write_atomically(folder / name, image.getvalue())
 
 
-def _copy_share(records: list[Record]) -> Figure | None:
+def copy_share(records: list[Record]) -> Figure | None:
     records = [record for record in records if record.get("vs_copy")]
-    if not records:
-        return None
-    figure = Figure((10, min(1.8 + 0.24 * len(records), 200)), layout="constrained")
-    axes, rows = figure.subplots(), range(len(records))
-    axes.barh(rows, [100 * record["vs_copy"] for record in records], color="lightsteelblue", label="tritensor")
-    others = [peer for peer in peers_in(records) if peer != "copy"]
-    for peer, marker, colour in zip(others, "oDs^", ("C1", "C2", "C3", "C4"), strict=False):
-        shares = [100 * each["vs_copy"] / (each[f"vs_{peer}"] or float("nan")) for each in records]
-        axes.plot(shares, rows, marker, color=colour, markersize=4, label=PEER_TITLES[peer])
-    axes.axvline(100, color="black", linewidth=0.8)
-    axes.set_yticks(rows, [label[:70] for label in labels_of(records)], fontsize=8)
-    axes.set(xlabel="% of a plain copy's speed", ylim=(len(records) - 0.4, -0.6))
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    return figure
+    return _bars(records, "vs_copy", "x plain copy") if records else None
 
 
-def _bandwidth(records: list[Record]) -> Figure | None:
-    if not records:
-        return None
+def bandwidth(records: list[Record]) -> Figure | None:
+    """Against size where a workload was run at several sizes, and otherwise a bar for each."""
     series = defaultdict(list)
     for record in sorted(records, key=lambda record: record["bytes"]):
-        series[f"{record['name'][:50]} ({record['dtype']})"].append((record["bytes"] / 2**20, record["gb_per_s"]))
-    figure = Figure((11, min(max(5, 0.17 * len(series)), 200)), layout="constrained")
-    axes, lines = figure.subplots(), {}
-    for place, (label, points) in enumerate(series.items()):
-        style = {"color": colormaps["tab10"](place % 10), "marker": "osD^vP"[place // 10 % 6]}
-        lines[label] = axes.plot(*zip(*points, strict=True), **style)[0]  # type: ignore[arg-type]
-    copies = sorted(
-        (each["bytes"] / 2**20, each["gb_per_s"] / each["vs_copy"]) for each in records if each.get("vs_copy")
-    )
-    if copies:
-        lines["plain copy"] = axes.plot(*zip(*copies, strict=True), "k_", markersize=12)[0]
-    axes.set(xscale="log", xlabel="MiB read and written", ylabel="GB/s", ylim=(0, None))
+        series[f"{record['name'][:50]} ({record['dtype']})"].append(record)
+    if any(each[0]["bytes"] != each[-1]["bytes"] for each in series.values()):
+        return _curves(series)
+    return _bars(records, "gb_per_s", "GB/s") if records else None
+
+
+def _bars(records: list[Record], column: str, unit: str) -> Figure:
+    """A bar for tritensor and a mark for each peer, the fastest workload first."""
+    ranked = sorted(zip(labels_of(records), records, strict=True), key=lambda pair: -pair[1][column])
+    records, rows = [record for _, record in ranked], range(len(ranked))
+    figure = Figure((10, min(1.8 + 0.24 * len(rows), 200)), layout="constrained")
+    axes = figure.subplots()
+    speeds, whiskers = _speeds(records, column)
+    axes.barh(rows, speeds, xerr=whiskers, color=_OURS, ecolor="steelblue", label="tritensor")
+    for peer in peers_in(records):
+        speeds, whiskers = _speeds(records, column, peer)
+        style = {"fmt": _MARKERS[peer], "color": _COLOURS[peer], "markersize": 10 if peer == "copy" else 4}
+        axes.errorbar(speeds, rows, xerr=whiskers, elinewidth=0.7, label=PEER_TITLES[peer], **style)  # type: ignore[arg-type]
+    axes.set_yticks(rows, [label[:70] for label, _ in ranked], fontsize=8)
+    axes.set(xlabel=f"{unit} (whiskers span the interquartile range)", xlim=(0, None), ylim=(len(rows) - 0.4, -0.6))
+    axes.grid(axis="x", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False)
+    return figure
+
+
+def _curves(series: dict[str, list[Record]]) -> Figure:
+    """A panel for each workload, the fastest first, with a curve for tritensor and for each peer."""
+    ranked = sorted(series.items(), key=lambda pair: -pair[1][-1]["gb_per_s"])
+    columns = min(len(ranked), 4)
+    rows = -(-len(ranked) // columns)
+    figure = Figure((max(3.2 * columns, 8), min(1.5 + 2.4 * rows, 200)), layout="constrained")
+    curves = {}
+    for place, (title, records) in enumerate(ranked, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        _draw_curves(axes, records)
+        axes.set_title(title, fontsize=8)
+        handles, labels = axes.get_legend_handles_labels()
+        curves |= dict(zip(labels, handles, strict=True))
+    figure.legend(list(curves.values()), list(curves), loc="outside lower center", ncols=6, frameon=False)
+    return figure
+
+
+def _draw_curves(axes: Axes, records: list[Record]) -> None:
+    sizes = [record["bytes"] / 1e6 for record in records]
+    axes.errorbar(sizes, *_speeds(records, "gb_per_s"), fmt="o-", color="steelblue", linewidth=2, label="tritensor")
+    for peer in peers_in(records):
+        style = {"fmt": f"{_MARKERS[peer]}--", "color": _COLOURS[peer], "linewidth": 0.8, "markersize": 3}
+        axes.errorbar(sizes, *_speeds(records, "gb_per_s", peer), label=PEER_TITLES[peer], **style)  # type: ignore[arg-type]
+    axes.set(xscale="log", xlabel="MB read and written", ylabel="GB/s", ylim=(0, None))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
-    # Given explicitly, because matplotlib would drop a label that starts with an underscore.
-    axes.legend(list(lines.values()), list(lines), loc="upper left", bbox_to_anchor=(1, 1), fontsize=7, frameon=False)
-    return figure
+
+
+def _speeds(records: list[Record], column: str, peer: str | None = None) -> tuple[list[float], list[float]]:
+    """tritensor's speeds in this column, or a peer's in the same unit, and half of the spread of each."""
+    nan, spread = float("nan"), f"{peer}_spread" if peer else "spread"
+    speeds = [record[column] / ((record[f"vs_{peer}"] or nan) if peer else 1) for record in records]
+    return speeds, [speed * (record[spread] or 0) / 2 for speed, record in zip(speeds, records, strict=True)]

@@ -1,6 +1,7 @@
 """The sweep: each workload checked, then timed beside its peers."""
 
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from tritensor._layout.arguments import as_ints
@@ -12,6 +13,8 @@ from tritensor.perf.workloads import Source, Workload, select
 
 Record = dict[str, Any]
 Run = tuple[Workload, Case]
+
+_MOST_BYTES = 2**60
 
 
 def sweep(
@@ -43,8 +46,8 @@ def runs_of(
     workloads: list[Workload], machine: Machine, sizes: Sequence[int] = (), dtypes: Sequence[Any] = ()
 ) -> list[Run]:
     for size in sizes:
-        if size < 1:
-            raise ValueError(f"size {size} is not a positive number of bytes")
+        if not 1 <= size <= _MOST_BYTES:
+            raise ValueError(f"size {Decimal(size):.4g} is not between 1 byte and 1 EiB")
     runs = []
     for workload in workloads:
         for variant in [workload.with_dtype(dtype) for dtype in dtypes] or [workload]:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from tritensor.perf.peers import PEERS
 from tritensor.perf.sweeping import Record
+from tritensor.perf.workloads import Workload
 
 PEER_TITLES = {peer: title for peer, (title, _) in PEERS.items()}
 
@@ -73,6 +74,41 @@ def tuning_table(records: list[Record]) -> Table:
             _number(record[key], spec) for key, spec in (("warps", "d"), ("doublings", "d"), ("vs_default", ".2f"))
         )
         table.add_row(Text(record["name"]), pattern, *numbers)
+    return table
+
+
+def workload_table(workloads: list[Workload]) -> Table:
+    table = _table("group", "op", "shape", "dtype", "read and\nwritten")
+    for workload in workloads:
+        case = workload.case()
+        dtypes = " to ".join(dict.fromkeys([case.dtype, case.out_dtype]))
+        shape = "x".join(map(str, case.shape))
+        table.add_row(Text(workload.name), Text(workload.group), case.op, shape, dtypes, decimal(case.traffic))
+    for column in table.columns:
+        column.overflow = "fold"
+    return table
+
+
+def kernel_table(records: list[Record]) -> Table:
+    """One row a workload. Where it takes several launches, the row has the worst of their figures."""
+    table = _table("kernel", "launches", "loads", "stores", "registers", "cost", "waste")
+    table.caption = (
+        "Compiled, not run. loads, stores: bytes an access. cost: instructions for 32 bytes. "
+        "waste: bytes in the sectors touched, over the bytes used. --detail says why."
+    )
+    for record in records:
+        launches = record["launches"]
+        kernels = dict.fromkeys(launch["kernel"].removeprefix("tritensor_") for launch in launches)
+        widths = (
+            ",".join(map(str, sorted({width for launch in launches for width in launch[key] or ()}, reverse=True)))
+            for key in ("load_bytes", "store_bytes")
+        )
+        worst = (
+            _number(max((launch[key] for launch in launches if launch[key] is not None), default=None), spec)
+            for key, spec in (("registers", "d"), ("instruction_cost", ".0f"), ("sector_waste", ".2f"))
+        )
+        kernel = "failed" if record["error"] else ", ".join(kernels) or "none"
+        table.add_row(Text(record["name"]), kernel, str(len(launches)), *(each or "-" for each in widths), *worst)
     return table
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -24,12 +25,15 @@ from pydantic import (
 )
 
 from tritensor._arrays.dtypes import as_element
+from tritensor._files import TooLarge, read_at_most
 from tritensor._layout import formats
-from tritensor._layout.layout import check_shape
+from tritensor._layout.layout import MAX_RANK, check_shape
 from tritensor._plan.elements import ELEMENTS, check_cast, promote
 from tritensor.perf.cases import Case, case_of, layout_after
 
 FORMAT_VERSION = 1
+MOST_FILE_BYTES = 8 * 2**20
+_LONGEST_MESSAGE = 600
 GROUPS = ("basic", "real", "small", "equal", "fused", "compare")
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -57,9 +61,9 @@ class Workload(BaseModel):
     name: str = Field(min_length=1)
     group: str = "custom"
     op: Literal["copy", "flip_", "equal", "unequal", "compare", "fingerprint"] = "copy"
-    shape: list[Annotated[StrictInt, Field(gt=0), BeforeValidator(_plain_int)]]
+    shape: list[Annotated[StrictInt, Field(gt=0), BeforeValidator(_plain_int)]] = Field(max_length=MAX_RANK)
     dtype: Dtype
-    views: list[list[Any]] = Field(default=[], validate_default=True)
+    views: list[list[Any]] = Field(default=[], max_length=1000, validate_default=True)
     out_dtype: Dtype
     out_format: Annotated[str, BeforeValidator(formats.as_format)] = "contiguous"
     channel_dim: StrictInt | None = None  # a scale and a bias vary along this dim of the result
@@ -136,7 +140,10 @@ def select(sources: Source | Iterable[Source] | None = None, *, group: str = "",
         found = _built_in()
     else:
         listed = [sources] if isinstance(sources, str | os.PathLike | Mapping) else sources
-        found = [workload for place, source in enumerate(listed, 1) for workload in _from_source(source, place)]
+        try:
+            found = [workload for place, source in enumerate(listed, 1) for workload in _from_source(source, place)]
+        except ValueError as error:
+            raise ValueError(_shortened(str(error))) from None
     pattern = name if set(name) & set("*?[") else f"*{name}*"
     chosen = [
         each for each in found if group in ("", each.group) and (each.name == name or fnmatchcase(each.name, pattern))
@@ -151,9 +158,11 @@ def select(sources: Source | Iterable[Source] | None = None, *, group: str = "",
 def read_file(path: Path) -> list[Workload]:
     """A JSON list of rows, or the same under {"version": 1, "workloads": [...]}."""
     try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        content = json.loads(read_at_most(path, MOST_FILE_BYTES), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except TooLarge as error:
+        raise ValueError(f"{error} for a workload file") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if isinstance(content, dict) and "workloads" in content:
@@ -165,6 +174,12 @@ def read_file(path: Path) -> list[Workload]:
     if not isinstance(content, list):
         raise ValueError(f"{path} must hold a list of workloads; put [ and ] round them")
     return [_parse(row, f"{path}, row {place}") for place, row in enumerate(content, 1)]
+
+
+def _shortened(message: str) -> str:
+    """A message quotes the bad value, which can be as long as the file. Its two ends say where and why."""
+    half = _LONGEST_MESSAGE // 2
+    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]} ... {message[-half:]}"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -190,17 +205,19 @@ def _from_source(source: Any, place: int) -> list[Workload]:
 
 
 def _parse(row: Any, where: str) -> Workload:
+    if not isinstance(row, Mapping):
+        raise ValueError(f"{where}: expected a workload's fields, not {reprlib.repr(row)}")
+    where += f" ({row['name']!r})" if "name" in row else ""
+    # A misspelt field is also a missing one, and the misspelling says more.
+    for field in row:
+        if field not in Workload.model_fields:
+            raise ValueError(f"{where}, field {field!r}: no such field; use {', '.join(Workload.model_fields)}")
     try:
         return Workload.model_validate(row)
     except ValidationError as error:
-        # A misspelt field is also a missing one, and the misspelling says more.
-        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        if not first["loc"]:
-            raise ValueError(f"{where}: expected a workload's fields, not {row!r}") from None
+        first = error.errors()[0]
         problem = {
-            "extra_forbidden": f"no such field; use {', '.join(Workload.model_fields)}",
             "missing": "it is missing",
             "value_error": first["msg"].removeprefix("Value error, "),
-        }.get(first["type"], f"{first['msg'].lower()}, not {first['input']!r}")
-        named = f" ({row['name']!r})" if "name" in row else ""
-        raise ValueError(f"{where}{named}, field {first['loc'][0]!r}: {problem}") from None
+        }.get(first["type"], f"{first['msg'].lower()}, not {reprlib.repr(first['input'])}")
+        raise ValueError(f"{where}, field {first['loc'][0]!r}: {problem}") from None

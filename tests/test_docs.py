@@ -67,7 +67,7 @@ def test_each_idiom_gives_what_torch_does():
 )
 def test_the_commands(line, tmp_path, monkeypatch):
     """On the CPU, at small sizes, with no real clock or C++ compiler."""
-    (tmp_path / "mine.json").write_text(blocks("docs/performance.md", "json")[0])
+    (tmp_path / "mine.json").write_text(blocks("docs/sweeps.md", "json")[0])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(machines, "HOST_TRAFFIC", 2**16)
     monkeypatch.setattr(clocks, "wall_clock", lambda call, repeats: [1.0] * repeats)
@@ -82,7 +82,7 @@ def test_the_commands(line, tmp_path, monkeypatch):
 def test_the_example_files_open(tmp_path):
     (tmp_path / "tuning.json").write_text(blocks("docs/tuning.md", "json")[0])
     assert list(tuning_file.read(tmp_path / "tuning.json").values()) == [(8, -1)]
-    assert select(json.loads(blocks("docs/performance.md", "json")[0]))[0].case().shape == (64, 3, 224, 224)
+    assert select(json.loads(blocks("docs/sweeps.md", "json")[0]))[0].case().shape == (64, 3, 224, 224)
 
 
 @pytest.mark.parametrize("page", PAGES)

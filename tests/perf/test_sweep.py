@@ -1,6 +1,8 @@
 import csv
 import dataclasses
 import json
+import os
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,9 +11,10 @@ import torch
 from click.testing import CliRunner
 
 import tritensor as tt
+from tests.commands import output_of
 from tritensor import perf
 from tritensor._numpy import executor
-from tritensor.perf import clocks, machines, memory, sweeping
+from tritensor.perf import clocks, machines, memory, plots, sweeping
 from tritensor.perf.cli import main
 from tritensor.perf.peers import peer_call
 from tritensor.perf.trials import TorchTrial
@@ -192,6 +195,9 @@ def test_an_interrupted_bench_keeps_what_it_has(tmp_path, monkeypatch):
         (["bench", "nothing.json"], "'nothing.json' is not a file"),
         (["bench", "--size=big"], "'big' is no size"),
         (["bench", "--size=0"], "size 0"),
+        (["bench", "--size=" + "9" * 400], "size"),
+        (["bench", "--size=" + "9" * 400 + "kB"], "is no size"),
+        (["bench", "--json=/dev/fd/999"], "cannot write to /dev/fd/999"),
         (["bench", "--device=cpu", "--peer=cupy"], "no peer 'cupy'"),
         (["bench", "--device=tpu"], "'tpu'"),
         (["bench", "mine.json", "--json=mine.json"], "already an input"),
@@ -211,7 +217,7 @@ def test_mistakes_on_the_command_line(tmp_path, monkeypatch, arguments, message)
 
 
 def test_explain():
-    text = command("explain", "vim_reverse_197_tokens", "--target=sm_90").stdout
+    text = command("explain", "vim_reverse_197_tokens", "--target=sm_90", "--detail").stdout
     for fact in [
         "(128, 1536, 197)",
         "ragged: both sides",
@@ -226,12 +232,62 @@ def test_explain():
 
 def test_explain_of_every_op():
     text = command("explain", "mirror_some", "mirror_in_place", "compare_float32", "fingerprint_float32").stdout
-    assert all(f"tritensor_{kernel}_rows" in text for kernel in ("samples", "swap", "compare", "fingerprint"))
+    assert all(f"{kernel}_rows" in text for kernel in ("samples", "swap", "compare", "fingerprint"))
 
 
 def test_explain_needs_no_memory(tmp_path):
     (tmp_path / "huge.json").write_text(json.dumps([ROW | {"shape": [2**21, 2**20], "op": "equal"}]))
-    assert "tritensor_equal_tiles" in command("explain", tmp_path / "huge.json").stdout
+    assert "equal_tiles" in command("explain", tmp_path / "huge.json").stdout
+
+
+def test_explain_gives_a_row_a_workload_and_the_same_as_json():
+    names = ["cube_100_dim0", "cube_100_dim2"]
+    rows = [line.split() for line in command("explain", *names).stdout.splitlines() if "cube" in line]
+    records = json.loads(command("explain", "--json", *names).stdout)["records"]
+    assert [row[0] for row in rows] == [record["name"] for record in records] == names
+    for row, record in zip(rows, records, strict=True):
+        (launch,) = record["launches"]
+        assert (record["bytes"], launch["store_bytes"], row[-3]) == (8 * 100**3, [16], str(launch["registers"]))
+
+
+def test_explain_refuses_what_no_grid_could_cover_and_goes_on(tmp_path):
+    (tmp_path / "huge.json").write_text(json.dumps([ROW | {"shape": [2**27, 2**26]}]))
+    result = command("explain", tmp_path / "huge.json", "cube_100_dim0")
+    assert (result.exit_code, "the limit is 16 TiB" in result.stderr, "rows" in result.stdout) == (1, True, True)
+
+
+def test_list():
+    text = command("list").stdout
+    assert all(workload.name in text for workload in select())
+    assert "64x3x640x640 uint8 to float16 235.9 MB" in " ".join(command("list", "-k", "yolo_bgr").stdout.split())
+
+
+def test_results_go_through_a_pipe_once_and_a_file_keeps_its_mode(tmp_path):
+    pipe, file = tmp_path / "pipe", tmp_path / "r.csv"
+    os.mkfifo(pipe)
+    file.touch(0o600)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        command("bench", "-k", "cube", "--device=cpu", "--size=1kB", "--peer=copy", "--json", pipe, "--csv", file)
+        assert len(json.load(reader)["records"]) == 3
+    assert (pipe.is_fifo(), file.stat().st_mode & 0o777, len(file.read_text().splitlines())) == (True, 0o600, 4)
+
+
+def test_results_on_standard_output_are_all_that_it_holds():
+    arguments = ["bench", "cube_100_dim0", "--device=cpu", "--size=1kB", "--peer=copy", "--json=/dev/stdout"]
+    assert len(json.loads(output_of(sys.executable, "-m", "tritensor", *arguments))["records"]) == 1
+
+
+def test_plots_are_sorted_and_show_the_peers_in_the_same_unit():
+    shared = {"dtype": "int8", "bytes": 8, "spread": 0.5, "copy_spread": 0, "vs_torch": 2, "torch_spread": 0}
+    records = [shared | {"name": name, "gb_per_s": speed, "vs_copy": speed / 8} for name, speed in [("a", 2), ("b", 4)]]
+    for draw, unit in ((plots.bandwidth, 1), (plots.copy_share, 8)):
+        (axes,) = draw(records).axes
+        drawn = {container.get_label(): container for container in axes.containers}
+        assert [label.get_text() for label in axes.get_yticklabels()] == ["b", "a"]
+        assert [bar.get_width() * unit for bar in drawn["tritensor"]] == [4, 2]
+        assert (drawn["tritensor"].errorbar[2][0].get_segments()[0][:, 0] * unit).tolist() == [3, 5]
+        assert [speed * unit for speed in drawn["eager torch"][0].get_xdata()] == [2, 1]
+    assert len(plots.bandwidth([*records, records[0] | {"bytes": 16}]).axes) == 2
 
 
 def test_large_workloads_shrink_on_a_cpu_and_small_ones_stay():

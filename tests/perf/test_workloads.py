@@ -145,3 +145,28 @@ def test_a_file_that_is_no_list_of_workloads(tmp_path, text, message):
     (tmp_path / "mine.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         select(tmp_path / "mine.json")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [list(range(10**5))],
+        [ROW | {"shape": ["x"] * 10**5}],
+        [ROW | {"views": [["flip", ["x"] * 10**5]]}],
+        [ROW | {"name": "n" * 10**5, "dtype": "d" * 10**5}],
+        [dict.fromkeys(map(str, range(10**5)))],
+        {"version": "v" * 10**5, "workloads": []},
+    ],
+    ids=["row", "shape", "view", "text", "fields", "version"],
+)
+def test_a_long_mistake_gets_a_short_message(tmp_path, content):
+    (tmp_path / "mine.json").write_text(json.dumps(content))
+    with pytest.raises(ValueError, match=r"^.*mine\.json.{10,600}$"):
+        select(tmp_path / "mine.json")
+
+
+def test_a_file_past_the_limit_is_not_read(tmp_path):
+    with (tmp_path / "mine.json").open("wb") as file:
+        file.truncate(2**32)
+    with pytest.raises(ValueError, match="larger than the limit of 8 MiB"):
+        select(tmp_path / "mine.json")
