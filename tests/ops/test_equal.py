@@ -7,7 +7,7 @@ import torch
 
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, FLOATS, np_dtype, plans_of, random_numbers
-from tritensor._numpy import executor as numpy_executor
+from tritensor._numpy import equal as numpy_equal
 from tritensor._triton import interpreter
 
 
@@ -170,10 +170,10 @@ def test_the_kernel_reads_once_and_stops_early(bytes_loaded, transposed):
 
 
 def test_numpy_stops_early(monkeypatch):
-    calls, same = [], numpy_executor.same
-    monkeypatch.setattr(numpy_executor, "same", lambda *args: calls.append(1) or same(*args))
+    calls, same = [], numpy_equal.same
+    monkeypatch.setattr(numpy_equal, "same", lambda *args: calls.append(1) or same(*args))
     assert not tt.equal(np.zeros(2**22), np.ones(2**22))
-    assert len(calls) == 1
+    assert len(calls) <= torch.get_num_threads()
 
 
 @pytest.mark.parametrize("dtypes", [("float32", "float32"), ("bfloat16", "bfloat16"), ("uint8", "complex128")])

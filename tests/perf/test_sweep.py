@@ -51,8 +51,8 @@ def test_options_may_be_single_values_or_iterators():
 
 @pytest.mark.parametrize("op", ["copy", "flip_", "equal", "compare"])
 def test_a_wrong_result_is_not_timed(monkeypatch, op):
-    monkeypatch.setattr(executor, "move_for", lambda plan: lambda target, source: None)
-    monkeypatch.setattr(executor, "same", lambda *args: True)
+    monkeypatch.setattr(executor, "move_for", lambda walk, task: lambda target, source: None)
+    monkeypatch.setattr(executor, "all_equal", lambda *args: True)
     monkeypatch.setattr(tt, "flip_", lambda x, dims: x)
     monkeypatch.setattr(tt, "compare", lambda *args, **kwargs: tt.Comparison(0, None, 0, 0, 1))
     (record,) = sweep(ROW | {"op": op, "views": [["flip", [0]]]})

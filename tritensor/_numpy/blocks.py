@@ -15,20 +15,37 @@ Array = NDArray[Any]
 Block = tuple[slice, ...]
 
 _BLOCK_BYTES = 512 * 1024
+_BLOCKS_PER_PIECE = 2
 
 
 def block_shape(axes: Sequence[Axis], item_bytes: int) -> tuple[int, ...]:
-    """Slowest axis first. The source's fastest axes get a square's side of the budget, and the target's the rest."""
+    """The extents of a block, slowest axis first."""
+    sizes, strides = [axis.size for axis in reversed(axes)], [axis.source for axis in reversed(axes)]
     # Narrow items pass through temporaries of wider ones.
-    budget = max(_BLOCK_BYTES // max(item_bytes, 4), 1)
-    extents, held = [1] * len(axes), 1
-    by_source = sorted((k for k, axis in enumerate(axes) if axis.source), key=lambda k: abs(axes[k].source))
-    for order, limit in ((by_source, isqrt(budget)), (range(len(axes)), budget)):
-        for k in order:
-            others = held // extents[k]
-            extents[k] = min(axes[k].size, max(limit // others, extents[k]))
-            held = others * extents[k]
-    return tuple(reversed(extents))
+    return _extents(sizes, strides, _BLOCK_BYTES // max(item_bytes, 4))
+
+
+def piece_bytes() -> int:
+    return _BLOCKS_PER_PIECE * _BLOCK_BYTES
+
+
+def pieces(target: Array, source: Array) -> Iterator[Block]:
+    """The boxes that threads take in turn. Each holds several blocks."""
+    items = piece_bytes() // max(target.itemsize, source.itemsize)
+    return blocks(target.shape, _extents(target.shape, source.strides, items))
+
+
+def _extents(shape: Sequence[int], source_strides: Sequence[int], items: int) -> tuple[int, ...]:
+    """Of a box of up to this many items. The source's fastest dims get a square's side, and the target's the rest."""
+    extents, held = [1] * len(shape), 1
+    by_target = range(len(shape))[::-1]
+    by_source = sorted((dim for dim in by_target if source_strides[dim]), key=lambda dim: abs(source_strides[dim]))
+    for order, limit in ((by_source, isqrt(items)), (by_target, items)):
+        for dim in order:
+            others = held // extents[dim]
+            extents[dim] = min(shape[dim], max(limit // others, extents[dim]))
+            held = others * extents[dim]
+    return tuple(extents)
 
 
 def blocks(shape: Sequence[int], extents: Sequence[int]) -> Iterator[Block]:

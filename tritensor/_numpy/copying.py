@@ -4,7 +4,7 @@ NumPy has one inner loop, along the target's fastest axis. It is slow when that 
 it strides across the source, when it runs backwards over narrow items, and in narrow float casts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
 from math import prod
 
@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._layout.formats import is_dense
-from tritensor._numpy.blocks import Array, block_shape, blocks, distinct
+from tritensor._numpy.blocks import Array, block_shape, blocks, distinct, piece_bytes, pieces
 from tritensor._numpy.casts import cast, numpy_casts_alike, resolve
+from tritensor._numpy.threads import run_pieces
 from tritensor._plan.elements import Element
-from tritensor._plan.forms import CACHE_SIZE
-from tritensor._plan.plans import Plan
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Axis, Walk
 
 # Takes the target, then the source, then any terms.
 Move = Callable[..., object]
+Job = tuple[Move, tuple[Array, ...]]
 
 # Below this, setting up any of the tricks costs more than it saves.
 _FEW_ITEMS = 4096
@@ -30,28 +30,63 @@ _SHORT_AXIS = 8
 _LONG_RUN_BYTES = 256
 
 
-@lru_cache(CACHE_SIZE)
-def move_for(plan: Plan) -> Move:
-    walk = plan.walk
+def run_moves(jobs: Iterable[Job]) -> None:
+    """Makes every move, on several threads where that pays. No two may write the same item."""
+    run_pieces(_run_batch, _batches(jobs))
+
+
+def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    """Cuts large jobs up and gathers small ones, so that each batch is worth a thread's turn."""
+    batch, held = list[Job](), 0
+    for move, arrays in jobs:
+        target, source = arrays[:2]
+        size = target.size * max(target.itemsize, source.itemsize)
+        if target.size < _FEW_ITEMS or not size:
+            # These are nearly all Python, and threads would only fight over the GIL.
+            move(*arrays)
+        elif size > piece_bytes():
+            for piece in pieces(target, source):
+                yield [(move, tuple([array[piece] for array in arrays]))]
+        else:
+            batch.append((move, arrays))
+            held += size
+            if 2 * held > piece_bytes():
+                yield batch
+                batch, held = [], 0
+    if batch:
+        yield batch
+
+
+def _run_batch(batch: list[Job]) -> None:
+    for move, arrays in batch:
+        move(*arrays)
+
+
+def move_for(walk: Walk, task: Copy) -> Move:
+    """A copy on one thread, which is right for any box cut from the walk's arrays, at any alignment.
+
+    Every move but `assign` needs `np.errstate(all="ignore")` around it, which `run_moves` gives.
+    """
     axes, size = walk.axes, walk.item_bytes
     inner = axes[0]
-    if isinstance(plan.task, Copy) and plan.task.work:
-        move = partial(_apply_terms, walk.source.element, walk.target.element, plan.task)
+    if task.work:
+        move = partial(_apply_terms, walk.source.element, walk.target.element, task)
         return move if walk.items < _FEW_ITEMS else _in_blocks(axes, size, walk.source.element.size, move)
+    same_bits = walk.source.element is walk.target.element
     if walk.items < _FEW_ITEMS:
-        return _assign if plan.moves_words else partial(_convert, walk.source.element, walk.target.element)
-    if not plan.moves_words:
+        return assign if same_bits else partial(_convert, walk.source.element, walk.target.element)
+    if not same_bits:
         return _in_blocks(axes, size, walk.source.element.size, _converter(walk.source.element, walk.target.element))
     if inner.source == inner.target == 1:
         if len(axes) == 1 or inner.size * size >= _LONG_RUN_BYTES:
-            return _assign
-        return partial(_runs_as_items, _in_blocks(axes[1:], inner.size * size, size, _assign))
+            return assign
+        return partial(_runs_as_items, _in_blocks(axes[1:], inner.size * size, size, assign))
     if (inner.source, inner.target) == (-1, 1) and size < 4 and inner.size * size >= 128:
         return partial(_blocked, block_shape(axes, size), _reverse_by_words)
     table = _arrangement(walk)
     if table is not None:
         return partial(_rearrange, table)
-    return _in_blocks(axes, size, size, _assign)
+    return _in_blocks(axes, size, size, assign)
 
 
 def _in_blocks(axes: tuple[Axis, ...], item_bytes: int, source_bytes: int, move: Move) -> Move:
@@ -72,7 +107,7 @@ def _blocked(extents: tuple[int, ...], move: Move, *arrays: Array) -> None:
         move(*[array[block] for array in arrays])
 
 
-def _assign(target: Array, source: Array) -> None:
+def assign(target: Array, source: Array) -> None:
     target[...] = source
 
 
@@ -96,8 +131,9 @@ def _staged(order: list[int], move: Move, target: Array, source: Array, *terms: 
 
 def _runs_as_items(move: Move, target: Array, source: Array) -> None:
     """A short contiguous run is moved faster as one opaque item."""
-    run = f"V{target.shape[-1] * target.itemsize}"
-    move(target.view(run)[..., 0], source.view(run)[..., 0])
+    if target.size:
+        run = f"V{target.shape[-1] * target.itemsize}"
+        move(target.view(run)[..., 0], source.view(run)[..., 0])
 
 
 def _reverse_by_words(target: Array, source: Array) -> None:
@@ -117,9 +153,8 @@ def _arrangement(walk: Walk) -> NDArray[np.intp] | None:
     count = prod(axis.size for axis in inner)
     if not inner or inner[0].size > 32 or count > 1024 or (last.source, last.target) != (count, count):
         return None
-    sizes, sources, targets, tracks = zip(*reversed(inner), strict=True)
-    # `samples` along an inner axis would cut the blocks up.
-    if any(map(any, tracks)) or not (is_dense(sizes, sources) and is_dense(sizes, targets)):
+    sizes, sources, targets, _ = zip(*reversed(inner), strict=True)
+    if not (is_dense(sizes, sources) and is_dense(sizes, targets)):
         return None
     offsets: NDArray[np.intp] = np.tensordot(sources, np.indices(sizes), 1).ravel()
     offsets -= offsets.min()
@@ -127,6 +162,8 @@ def _arrangement(walk: Walk) -> NDArray[np.intp] | None:
 
 
 def _rearrange(table: NDArray[np.intp], target: Array, source: Array) -> None:
+    if prod(target.shape[1:]) != len(table):
+        return assign(target, source)
     forwards = np.flip(source, tuple(dim for dim, stride in enumerate(source.strides) if stride < 0))
     by_address = forwards.transpose(np.argsort(forwards.strides)[::-1])
     # Any mode but the default lets NumPy write straight into `out`.
@@ -138,7 +175,7 @@ def _converter(source: Element, target: Element) -> Move:
     narrow_float = any(side.kind == "float" and side.size < 4 for side in (source, target))
     if source.size <= 2 and narrow_float and not (plain and (source.name, target.name) == ("bfloat16", "float32")):
         return partial(_look_up, source, target)
-    return _assign if plain and numpy_casts_alike(source, target) else partial(_convert, source, target)
+    return assign if plain and numpy_casts_alike(source, target) else partial(_convert, source, target)
 
 
 def _convert(source_element: Element, target_element: Element, target: Array, source: Array) -> None:

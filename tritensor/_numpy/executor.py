@@ -7,12 +7,13 @@ import numpy as np
 from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._arrays.operand import Operand
 from tritensor._executors.base import Executor
-from tritensor._numpy.blocks import Array, block_shape, blocks
+from tritensor._numpy.blocks import Array
 from tritensor._numpy.compare import add_differences
-from tritensor._numpy.copying import move_for
-from tritensor._numpy.equal import same
+from tritensor._numpy.copying import move_for, run_moves
+from tritensor._numpy.equal import all_equal
 from tritensor._numpy.fingerprint import add_sums
 from tritensor._numpy.samples import move_wanted
+from tritensor._numpy.swap import swap
 from tritensor._plan.plans import Plan
 from tritensor._plan.tasks import Compare, Copy, Equal, Fingerprint, Swap
 from tritensor._plan.walk import Walk
@@ -28,11 +29,9 @@ class NumpyExecutor(Executor):
                 case Copy():
                     _copy(plan, task, first, second, extras)
                 case Swap():
-                    _swap(walk, first, second)
+                    swap(walk, first, second)
                 case Equal():
-                    elements = walk.source.element, walk.target.element
-                    cuts = blocks(first.shape, block_shape(walk.axes, walk.item_bytes))
-                    extras[0].ndarray()[...] = all(same(first[cut], second[cut], elements, task) for cut in cuts)
+                    extras[0].ndarray()[...] = all_equal(walk, task, first, second)
                 case Compare():
                     add_differences(walk, task, first, second, extras[0].ndarray(), *extras[1:])
                 case Fingerprint():
@@ -56,11 +55,6 @@ def _copy(plan: Plan, task: Copy, source: Array, target: Array, extras: tuple[An
         elif task.work:
             terms.append(np.broadcast_to(np.array(extras[term.extra], NUMPY_DTYPES[task.work.name]), source.shape))
     if task.wanted is None:
-        move_for(plan)(target, source, *terms)
+        run_moves([(move_for(walk, task), (target, source, *terms))])
     else:
-        move_wanted(move_for(plan), _walked(walk, -1, extras[-1]), task.wanted, target, source, *terms)
-
-
-def _swap(walk: Walk, first: Array, second: Array) -> None:
-    for block in blocks(first.shape, block_shape(walk.axes, walk.item_bytes)):
-        first[block], second[block] = second[block].copy(), first[block].copy()
+        move_wanted(move_for(walk, task), _walked(walk, -1, extras[-1]), task.wanted, target, source, *terms)

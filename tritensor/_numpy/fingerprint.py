@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tritensor._numpy.blocks import Array, block_shape, blocks, positions
+from tritensor._numpy.blocks import Array, Block, block_shape, blocks, positions
 from tritensor._numpy.casts import resolve
+from tritensor._numpy.threads import run_pieces
 from tritensor._plan.tasks import Fingerprint
 from tritensor._plan.walk import Walk
 
@@ -20,7 +21,8 @@ def add_sums(walk: Walk, task: Fingerprint, values: Array, totals: Array) -> Non
     order = sorted(range(len(axes)), key=lambda dim: -abs(axes[dim].tracks[0]))
     values = np.flip(values, tuple(dim for dim, axis in enumerate(axes) if axis.tracks[0] < 0)).transpose(order)
     steps = [abs(axes[dim].tracks[0]) for dim in order]
-    for block in blocks(values.shape, block_shape([axes[dim] for dim in reversed(order)], values.itemsize)):
+
+    def sums_of(block: Block) -> Array:
         items = np.ascontiguousarray(resolve(values[block], walk.source.element))
         outer, length = items.ndim, items.itemsize
         while outer and steps[outer - 1] == length:
@@ -29,9 +31,14 @@ def add_sums(walk: Walk, task: Fingerprint, values: Array, totals: Array) -> Non
         firsts = *block[:outer], *(slice(cut.start, cut.start + 1) for cut in block[outer:])
         starts = positions(values.shape, firsts, walk.origins[0], steps).ravel()
         rows = items.reshape(-1).view(np.uint8).reshape(-1, length)
+        sums = np.zeros(2, np.uint64)
         for head in np.unique(starts % _GROUP_BYTES):
             alike = starts % _GROUP_BYTES == head
-            totals[:2] += _sums(rows[alike] != 0 if task.bools else rows[alike], starts[alike], int(head))
+            sums += _sums(rows[alike] != 0 if task.bools else rows[alike], starts[alike], int(head))
+        return sums
+
+    extents = block_shape([axes[dim] for dim in reversed(order)], values.itemsize)
+    run_pieces(sums_of, blocks(values.shape, extents), totals[:2].__iadd__)
 
 
 def _sums(rows: Array, starts: Array, head: int) -> Array:

@@ -1,0 +1,173 @@
+"""The thread pool. NumPy lets go of the GIL inside its loops, so Python threads can share a large call.
+
+The calling thread works through the pieces itself, and pool threads join in as they come free. So a call never waits
+for a thread that is busy elsewhere, that a fork left behind, or that the interpreter has stopped on its way out.
+`concurrent.futures` gives none of that, and Ctrl-C can leave its locks held.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from queue import SimpleQueue
+from threading import Lock, Thread
+from typing import Generic, TypeVar
+
+import numpy as np
+
+Piece = TypeVar("Piece")
+Result = TypeVar("Result")
+
+# Waking a thread costs about as much as a small piece.
+_PIECES_PER_THREAD = 2
+
+
+def thread_count() -> int:
+    """How many threads a call may use, the caller's included. In a `DataLoader` worker, torch says 1."""
+    if torch := sys.modules.get("torch"):
+        return int(torch.get_num_threads())
+    # OpenMP allows a list, with a count for each level of nesting.
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_pieces(
+    work: Callable[[Piece], Result], pieces: Iterable[Piece], collect: Callable[[Result], object] = lambda result: None
+) -> None:
+    """Calls `work` on each piece, on several threads where there are enough pieces. Each should take 0.1 ms or more.
+
+    `collect` gets the results one at a time and in the order of the pieces, so even a float sum is the same with any
+    number of threads. Pieces are drawn as they are needed. The first exception stops the call, and no thread is
+    still at work when this returns or raises. Overflow and NaN have defined results here, and give no warning.
+    """
+    with np.errstate(all="ignore"):
+        rest = iter(pieces)
+        ahead = list(islice(rest, 2 * _PIECES_PER_THREAD))
+        if len(ahead) == 2 * _PIECES_PER_THREAD and (most := thread_count()) > 1:
+            ahead += islice(rest, (most - 2) * _PIECES_PER_THREAD)
+            _SharedCall(work, chain(ahead, rest), collect).run(helpers=len(ahead) // _PIECES_PER_THREAD - 1)
+        else:
+            for piece in chain(ahead, rest):
+                collect(work(piece))
+
+
+def all_pieces(test: Callable[[Piece], bool], pieces: Iterable[Piece]) -> bool:
+    """`all(map(test, pieces))`, on several threads. No piece is started once one has failed."""
+
+    def check(piece: Piece) -> None:
+        if not test(piece):
+            raise _FailedTestError
+
+    with suppress(_FailedTestError):
+        run_pieces(check, pieces)
+        return True
+    return False
+
+
+class _FailedTestError(Exception):
+    pass
+
+
+class _SharedCall(Generic[Piece, Result]):
+    def __init__(
+        self, work: Callable[[Piece], Result], pieces: Iterator[Piece], collect: Callable[[Result], object]
+    ) -> None:
+        self.work, self.collect = work, collect
+        self.lock = Lock()  # guards the next three
+        self.pieces = enumerate(pieces)
+        self.uncollected: dict[int, Result] = {}
+        self.collected = 0
+        self.stopped = False
+        self.errors: list[BaseException] = []
+
+    def run(self, helpers: int) -> None:
+        seats = [_Seat(self.help) for _ in range(helpers)]
+        try:
+            _pool.offer(seats)
+            self.take_pieces()
+        finally:
+            self.stopped = True
+            # The caller may free or reuse the arrays next, so not even Ctrl-C cuts this wait short.
+            while seats:
+                try:
+                    while seats:
+                        seats[-1].withdraw()
+                        seats.pop()
+                except BaseException as interrupt:
+                    self.errors.insert(0, interrupt)
+        if self.errors:
+            del self.errors[1:]
+            # Popped, or the traceback would form a cycle that keeps the arrays alive.
+            raise self.errors.pop()
+
+    def help(self) -> None:
+        try:
+            with np.errstate(all="ignore"):
+                self.take_pieces()
+        except BaseException as error:
+            self.stopped = True
+            self.errors.append(error)
+
+    def take_pieces(self) -> None:
+        while not self.stopped:
+            with self.lock:
+                numbered = next(self.pieces, None)
+            if numbered is None:
+                return
+            number, piece = numbered
+            result = self.work(piece)
+            with self.lock:
+                self.uncollected[number] = result
+                while self.collected in self.uncollected:
+                    self.collect(self.uncollected.pop(self.collected))
+                    self.collected += 1
+
+
+class _Seat:
+    """An offer to one pool thread to help with a call."""
+
+    def __init__(self, job: Callable[[], None]) -> None:
+        self.job: Callable[[], None] | None = job
+        self.taken = Lock()
+
+    def take(self) -> None:
+        with self.taken:
+            if self.job:
+                self.job()
+
+    def withdraw(self) -> None:
+        """Waits for the thread that has this seat, if any has. One that comes later finds nothing to do."""
+        with self.taken:
+            self.job = None
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.seats = SimpleQueue[_Seat]()
+        self.threads = 0
+        self.growing = Lock()
+
+    def offer(self, seats: list[_Seat]) -> None:
+        # Where the system or an exiting interpreter allows no more threads, the caller does more of the work.
+        with self.growing, suppress(RuntimeError):
+            while self.threads < len(seats) and not sys.is_finalizing():
+                Thread(target=self.serve, name=f"tritensor-{self.threads}", daemon=True).start()
+                self.threads += 1
+        for seat in seats[: self.threads]:
+            self.seats.put(seat)
+
+    def serve(self) -> None:
+        while True:
+            self.seats.get().take()
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    # A child has none of its parent's threads.
+    os.register_at_fork(after_in_child=_pool.reset)
