@@ -63,10 +63,10 @@ def write(source: Operand, dims: Ints, target: Operand, fusion: Fusion) -> None:
     """The `dims` are the source's own, and count from the front."""
     check_same_device(source.device, target.device)
     check_write(source, target)
+    note_write(target)
     added = len(target.form.shape) - len(source.form.shape)
     scale, bias, mask = (apart_from(target, each) if isinstance(each, Operand) else each for each in fusion[:3])
     _run(apart_from(target, source), tuple(dim + added for dim in dims), target, Fusion(scale, bias, mask))
-    note_write(target)
 
 
 def _run(source: Operand, dims: Ints, target: Operand, fusion: Fusion) -> None:

@@ -60,9 +60,9 @@ def into_out(x: Any, dims: Ints, dtype: Any, memory_format: Any, out: Any) -> An
         write(source.flipped(dims), target)
         return out
     plan = _out_recipe(source.form, source.address % VECTOR_BYTES, dims, target.form, target.address % VECTOR_BYTES)
+    note_write(target)
     if plan:
         executor_for(target.device).run(plan, source, target)
-    note_write(target)
     return out
 
 
@@ -74,9 +74,9 @@ def flip_in_place(array: Operand, dims: Ints, once_checked: Callable[[], None] =
     flipped_form(array.form, dims)
     check_writable(array)
     once_checked()
+    note_write(array)
     for plan in plan_flip_in_place(array.placed, dims) if array.form.count else ():
         executor_for(array.device).run(plan, array, array)
-    note_write(array)
 
 
 def check_out(out: Form, dtype: Any, memory_format: Any) -> None:

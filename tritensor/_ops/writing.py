@@ -29,9 +29,9 @@ def write(source: Operand, target: Operand) -> None:
     """Broadcasts into the caller's memory, as if the whole source were read first."""
     check_same_device(source.device, target.device)
     check_write(source, target)
+    note_write(target)
     if not same_elements(source.expanded(target.form.shape), target):
         run_copy(apart_from(target, source), target)
-    note_write(target)
 
 
 def apart_from(target: Operand, source: Operand) -> Operand:

@@ -68,8 +68,8 @@ def move(x: Tensor, request: Request) -> Tensor:
 
 def move_out(x: Tensor, request: Request, out: Tensor) -> None:
     check_not_recorded(x, out, *request.tensors)
-    if torch_internals.transforms_active():
-        # torch.func follows no write but torch's own.
+    if torch_internals.transforms_active() or not torch_internals.is_eager(out):
+        # Only torch's own writes are traced rightly: a mutating custom op loses a view's offset.
         dims = [dim + out.ndim - x.ndim for dim in request.dims]
         out.copy_(move(x.expand(out.shape), request._replace(dims=dims)))
     else:
@@ -79,12 +79,12 @@ def move_out(x: Tensor, request: Request, out: Tensor) -> None:
 def flip_in_place(x: Tensor, dims: Ints) -> None:
     request = request_for(x, dims, None, formats.PRESERVE, None, None, None, None)
     check_not_a_recorded_leaf(x)
-    if not (torch_internals.is_recorded(x) or torch_internals.transforms_active()):
-        operators.flip_in_place(x, request.dims)
-    elif torch_internals.is_eager(x):
+    if not torch_internals.is_eager(x):
+        x.copy_(move(x, request))
+    elif torch_internals.is_recorded(x):
         transforms.flip_recorded_in_place(x, request.dims)
     else:
-        x.copy_(move(x, request))
+        operators.flip_in_place(x, request.dims)
 
 
 def equal(a: Tensor, b: Tensor, equal_nan: bool, bitwise: bool, out: Tensor | None) -> Any:
