@@ -8,13 +8,19 @@ PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8
 TRITON_TESTS = tests/kernels tests/executors tests/ops -m "not hypothesis" --ignore tests/kernels/test_classes.py \
 	-k "not numpy and not test_every_case and (test_patterns or not (sm_80 or gfx942))"
 
-.PHONY: bench test lint test-oldest-triton test-numpy-alone gpu rehearse-gpu
+.PHONY: bench test test-exhaustive cliffs lint test-oldest-triton test-numpy-alone gpu rehearse-gpu
 
 bench: .venv-bench/ready
 	.venv-bench/bin/tritensor bench $(ARGS)
 
 test: .venv-test/ready
 	$(PYTEST) $(ARGS)
+
+test-exhaustive: .venv-test/ready
+	$(PYTEST) -m exhaustive $(ARGS)
+
+cliffs: .venv-test/ready
+	.venv-test/bin/python -m tests.ptx.cliffs $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import tritensor as tt
 from tests.helpers import Path, forget_plans
+from tests.ptx.launches import as_compiled
 from tritensor._numpy import blocks, copying
 from tritensor._plan import schedule
 
@@ -42,8 +43,15 @@ def size_class(request, monkeypatch):
     forget_plans()
 
 
-@pytest.fixture(params=["numpy", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "numpy",
+        "interpreter",
+        pytest.param("compiled", marks=pytest.mark.exhaustive),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def path(request):
-    """Runs a test on each of the three paths."""
-    with tt.interpret() if request.param == "interpreter" else contextlib.nullcontext():
+    """Runs a test on each path. "compiled" is an H100's PTX, run on the CPU by `tests.ptx`."""
+    with {"interpreter": tt.interpret, "compiled": as_compiled}.get(request.param, contextlib.nullcontext)():
         yield Path(request.param)

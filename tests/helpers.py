@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import tritensor as tt
+from tests.ptx.launches import as_compiled
 from tritensor._executors.base import PlanLog
 from tritensor._executors.selection import using
 from tritensor._ops import moves, shortcut
@@ -102,6 +103,8 @@ def with_setting(path, setting):
     """Kernels run at one of the tunable settings. The NumPy path has none."""
     if path.name == "numpy":
         return nullcontext()
+    if path.name == "compiled":
+        return as_compiled(setting=setting)
     return using(InterpreterExecutor(setting=setting), GpuExecutor(setting))
 
 

@@ -1,0 +1,71 @@
+"""What Nsight Compute would count. A *request* is one memory instruction of one warp."""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+SECTOR, LINE, BANKS = 32, 128, 32
+_ADDRESS_BITS = 48
+
+
+class Counters:
+    """For one launch. `totals` is keyed by (space, way, what), as in ("shared", "load", "wavefronts")."""
+
+    def __init__(self, store_shift=0):
+        """Global stores count as if they fell `store_shift` bytes lower."""
+        self.totals = Counter()
+        self.warps = Counter()  # by instruction: how many times a warp ran it
+        self._store_shift = store_shift
+        self._touched = {"load": [], "store": [], "atomic": []}
+
+    def instruction(self, instruction, warps):
+        self.warps[instruction] += warps
+
+    def access(self, space, way, width, programs, threads, addresses):
+        """The last three have an entry for each thread that takes part."""
+        if not len(threads):
+            return
+        addresses = addresses - (self._store_shift if (space, way) == ("global", "store") else 0)
+        warps = threads // 32
+        # The data path is 128 bytes wide, so 8-byte accesses go by half warps and 16-byte ones by quarters.
+        phases = threads * max(width, 4) // LINE
+        # A phase takes a wavefront for each distinct word in its busiest bank. The first word of an access speaks for
+        # the rest, which lie in the banks beside it.
+        owners, words = _distinct(phases, addresses // 4)
+        by_bank = np.bincount(owners * BANKS + words % BANKS, minlength=(phases[-1] + 1) * BANKS)
+        depths = by_bank.reshape(-1, BANKS).max(1)
+        wavefronts = np.bincount(np.arange(len(depths)) * LINE // max(width, 4) // 32, depths)
+        counts = {"requests": len(np.unique(warps))}
+        if space == "shared":
+            counts["conflicts"] = wavefronts.sum() - np.count_nonzero(depths)
+        else:
+            counts["sectors"] = len(_distinct(warps, addresses // SECTOR)[0])
+            wavefronts = np.maximum(wavefronts, np.bincount(_distinct(warps, addresses // LINE)[0]))
+            self._touched[way].append((programs, addresses, width))
+        counts["wavefronts"] = wavefronts.sum()
+        for what, count in counts.items():
+            self.totals[space, way, what] += int(count)
+
+    def ran(self, pattern):
+        """How many times a warp ran an instruction whose opcode starts with this regular expression."""
+        return sum(warps for instruction, warps in self.warps.items() if re.match(pattern, instruction.opcode))
+
+    def footprint(self, way):
+        """The distinct bytes and sectors of global memory that each program touches, summed over programs."""
+        if not self._touched[way]:
+            return 0, 0
+        sectors, masks = [], []
+        order = np.unique(np.concatenate([programs for programs, _, _ in self._touched[way]]))
+        for programs, addresses, width in self._touched[way]:
+            sectors.append(np.searchsorted(order, programs) << _ADDRESS_BITS | addresses // SECTOR)
+            masks.append((1 << width) - 1 << addresses % SECTOR)
+        distinct, places = np.unique(np.concatenate(sectors), return_inverse=True)
+        used = np.zeros(len(distinct), np.int64)
+        np.bitwise_or.at(used, places, np.concatenate(masks))
+        return int(np.bitwise_count(used).sum()), len(distinct)
+
+
+def _distinct(groups, values):
+    """The distinct pairs of a group and a value, as two arrays."""
+    return np.divmod(np.unique(groups << _ADDRESS_BITS | values), 1 << _ADDRESS_BITS)

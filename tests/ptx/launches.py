@@ -1,0 +1,67 @@
+"""Hands tritensor's launches to the machine. No other file here uses tritensor's private launch code."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tests.ptx.machine import Machine
+from tests.ptx.memory import Span
+from tritensor._executors.base import KernelExecutor, as_arguments
+from tritensor._executors.selection import using
+from tritensor._plan.schedule import DEFAULT_SETTING
+from tritensor._triton.launch import launch_for
+from tritensor._triton.targets import compiled_for, has_native_float8, named_target
+
+
+class Launch(NamedTuple):
+    """All that a GPU would be given, and the memory that the kernel may touch."""
+
+    compiled: Any
+    arguments: list
+    programs: int
+    spans: list[Span]
+
+    @property
+    def machine(self):
+        return _machine(self.compiled)
+
+    def run(self, programs=None, counters=None):
+        self.machine.launch(self.arguments, self.programs, self.spans, programs=programs, counters=counters)
+
+    def sample(self, count):
+        """A program from each of `count` equal stretches of the grid, since a launch's regions may differ."""
+        edges = np.unique(np.linspace(0, self.programs, count + 1).astype(int))
+        return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+
+def as_compiled(run=Launch.run, *, target="sm_90", setting=DEFAULT_SETTING):
+    """In this block and this thread, calls on host arrays are compiled for `target`, and each launch goes to `run`."""
+    return using(_Executor(run, named_target(target), setting))
+
+
+class _Executor(KernelExecutor):
+    def __init__(self, run, card, setting):
+        self._run, self._card, self._setting = run, card, setting
+
+    def launch(self, plan, source, target, extras):
+        launch = launch_for(plan, has_native_float8(self._card), self._setting)
+        arguments = _flat(launch.arguments(source.address, target.address, as_arguments(extras)))
+        swaps = plan.task.kernel == "swap"
+        spans = [_span(source, True, swaps), _span(target, swaps or not plan.writes, plan.writes)]
+        spans += [_span(extra, True, not plan.writes) for extra in extras if not isinstance(extra, float)]
+        # Triton's launcher adds two pointers to scratch memory, which these kernels do not use.
+        self._run(Launch(compiled_for(launch.variant, self._card), [*arguments, 0, 0], launch.programs, spans))
+
+
+@lru_cache(64)
+def _machine(compiled):
+    return Machine(compiled.asm["ptx"], compiled.metadata.shared)
+
+
+def _span(operand, readable, writable):
+    return Span(operand.address + operand.form.low, operand.address + operand.form.high, readable, writable)
+
+
+def _flat(nest):
+    return [leaf for item in nest for leaf in (_flat(item) if isinstance(item, tuple) else [item])]
