@@ -11,7 +11,7 @@ from triton.language.extra import libdevice
 
 from tritensor.kernels.lib.casts import cast, decode, resolve, split_complex, value_type
 from tritensor.kernels.lib.items import load_items
-from tritensor.kernels.lib.lanes import by_lane, lanes_of
+from tritensor.kernels.lib.lanes import by_lane
 from tritensor.kernels.lib.registers import columns_of, unpack_words
 from tritensor.kernels.naming import named
 
@@ -39,11 +39,11 @@ def compare(
     NOWHERE: tl.constexpr = blocks.dtype.get_int_max_value()
     block, totals = tl.program_id(0).to(blocks.dtype), extras[0]
     rtol, atol = extras[1].to(value_type(WORK)), extras[2].to(value_type(WORK))
-    LANES: tl.constexpr = lanes_of(CONFIG)
+    LANES: tl.constexpr = CONFIG.lanes
     count, first = tl.zeros([LANES], blocks.dtype), tl.full([LANES], NOWHERE, blocks.dtype)
     most_absolute, most_relative = tl.zeros([LANES], rtol.dtype), tl.zeros([LANES], rtol.dtype)
     while block < blocks:
-        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET)
+        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
             actual, pointers, inside, positions = pieces[k]
             actual, expected = resolve(actual, SOURCE), resolve(load_items(pointers, inside, TARGET), TARGET)
@@ -88,7 +88,7 @@ def _mismatches(
 
 @triton.constexpr_function
 def _positions_run_on(config: Any) -> bool:
-    return hasattr(config, "track_units") and config.track_units[0] > 1
+    return bool(config.runs_along(0))
 
 
 @triton.jit

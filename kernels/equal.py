@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tritensor.kernels.lib.casts import cast, resolve, split_complex, value_type
 from tritensor.kernels.lib.items import load_items
-from tritensor.kernels.lib.registers import nonzero_lanes
+from tritensor.kernels.lib.registers import nonzero_fields
 from tritensor.kernels.naming import named
 
 
@@ -37,7 +37,7 @@ def equal(
     found = tl.max(_fallen(flag + tl.zeros([128], tl.int32)))
     while (block < blocks) & (found == 0):
         found = _fallen(flag)
-        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET)
+        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
             first, pointers, inside = pieces[k][:3]
             second = first if TASK.alias else resolve(load_items(pointers, inside, TARGET), TARGET)
@@ -84,7 +84,7 @@ def _in_words(first: tl.tensor, second: tl.tensor, SIZE: tl.constexpr, TASK: tl.
         lefts, rights = _halves(first, SIZE), _halves(second, SIZE)
         found = _in_words(lefts[0], rights[0], SIZE // 2, TASK) | _in_words(lefts[1], rights[1], SIZE // 2, TASK)
     elif ITEM.kind == "bool":
-        found = nonzero_lanes(first.to(tl.uint32), 0x7F7F7F7F) ^ nonzero_lanes(second.to(tl.uint32), 0x7F7F7F7F)
+        found = nonzero_fields(first.to(tl.uint32), 0x7F7F7F7F) ^ nonzero_fields(second.to(tl.uint32), 0x7F7F7F7F)
     elif not ITEM.has_nan:
         found = (first ^ second).to(tl.uint32)
     elif ITEM.size < 4:
@@ -112,7 +112,7 @@ def _in_wide_floats(first: tl.tensor, second: tl.tensor, ITEM: tl.constexpr) -> 
 
 @triton.jit
 def _in_narrow_floats(first: tl.tensor, second: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
-    """Two or four floats at a time. Adding to a magnitude sets its lane's top bit once it passes a threshold."""
+    """Two or four floats at a time. Adding to a magnitude sets its field's top bit once it passes a threshold."""
     ONES: tl.constexpr = 0x00010001 if TASK.common.size == 2 else 0x01010101
     MAGNITUDES: tl.constexpr = 0x7FFF7FFF if TASK.common.size == 2 else 0x7F7F7F7F
     PAST_NUMBERS: tl.constexpr = MAGNITUDES - ONES * TASK.common.largest_code
@@ -123,7 +123,7 @@ def _in_narrow_floats(first: tl.tensor, second: tl.tensor, TASK: tl.constexpr) -
     if TASK.equal_nan:
         both_nan = nan & ((second & MAGNITUDES) + PAST_NUMBERS)
         # Triton 3.6's interpreter has no ~ for unsigned types.
-        found = nonzero_lanes(changed, MAGNITUDES) & (both_nan ^ 0xFFFFFFFF)
+        found = nonzero_fields(changed, MAGNITUDES) & (both_nan ^ 0xFFFFFFFF)
     else:
         found = changed | nan
     return found

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from tritensor.kernels.lib.casts import resolve
-from tritensor.kernels.lib.lanes import by_lane, lanes_of
-from tritensor.kernels.lib.registers import nonzero_lanes
+from tritensor.kernels.lib.lanes import by_lane
+from tritensor.kernels.lib.registers import nonzero_fields
 from tritensor.kernels.naming import named
 
 
@@ -26,10 +26,10 @@ def fingerprint(
 ) -> None:
     """Adds each item's share to the fingerprint's two sums. The target is the source again, and is not read."""
     block, totals = tl.program_id(0).to(blocks.dtype), extras[0]
-    LANES: tl.constexpr = lanes_of(CONFIG)
+    LANES: tl.constexpr = CONFIG.lanes
     first, second = tl.zeros([LANES], tl.uint64), tl.zeros([LANES], tl.uint64)
     while block < blocks:
-        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET)
+        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
             bits, inside, positions = pieces[k][0], pieces[k][2], pieces[k][3]
             shares = contributions(resolve(bits, SOURCE), positions[0], SOURCE, TASK)
@@ -67,7 +67,7 @@ def _pair(words: tl.tensor, lane: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _weighted(word: tl.tensor, lane: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
     if TASK.bools:
-        word = nonzero_lanes(word, 0x7F7F7F7F) >> 7
+        word = nonzero_fields(word, 0x7F7F7F7F) >> 7
     lower = tl.where(lane == 0, _number(0x6A09E667F3BCC909), _number(0xBB67AE8584CAA73B))
     upper = tl.where(lane == 2, _number(0x3C6EF372FE94F82B), _number(0xA54FF53A5F1D36F1))
     return word.to(tl.uint64) * tl.where(lane < 2, lower, upper)

@@ -6,6 +6,7 @@ import triton.language as tl
 from tritensor.kernels.lib.casts import cast, resolve
 from tritensor.kernels.lib.items import store_items
 from tritensor.kernels.naming import named
+from tritensor.kernels.patterns import exchanged
 from tritensor.kernels.terms import apply_terms
 
 
@@ -26,7 +27,7 @@ def copy(
 ) -> None:
     """Loads a block, casts it with any scale and bias, and stores it. The two sides do not overlap."""
     block = tl.program_id(0).to(blocks.dtype)
-    pieces, ready = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET), ()
+    pieces, ready = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ()), ()
     for k in tl.static_range(len(pieces)):
         bits, pointers, inside, tracks = pieces[k]
         bits = resolve(bits, SOURCE)
@@ -90,9 +91,8 @@ def swap(
     The pattern runs once each way over the same pairs of items, so no other program touches them.
     """
     block = tl.program_id(0).to(blocks.dtype)
-    mirrored = (geometry[0], _sides_exchanged(geometry[1])) + geometry[2:]
-    pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET)
-    pieces += PATTERN(block, target, source, origins, mirrored, CONFIG, TARGET, SOURCE)
+    pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())
+    pieces += PATTERN(block, target, source, origins, geometry, exchanged(CONFIG), TARGET, SOURCE, ())
     # The thread that stores to an address need not be the one that loads from it.
     tl.debug_barrier()
     for k in tl.static_range(len(pieces)):
@@ -114,7 +114,7 @@ def _copy_if_wanted(
     block = tl.program_id(0).to(blocks.dtype)
     if block < blocks:
         # Only the tracks are used here, so the compiler drops the pattern's loads.
-        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET)
+        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())
         found = tl.zeros([1], tl.uint32)
         for k in tl.static_range(len(pieces)):
             found |= _wanted(extras, pieces[k][3], TASK).to(tl.uint32)
@@ -128,11 +128,3 @@ def _copy_if_wanted(
 def _wanted(extras: tl.tuple, tracks: tl.tuple, TASK: tl.constexpr) -> tl.tensor:
     choice = tl.load(extras[len(extras) - 1] + tracks[len(tracks) - 1])
     return choice != 0 if TASK.wanted else choice == 0
-
-
-@triton.jit
-def _sides_exchanged(axes: tl.tuple) -> tl.tuple:
-    exchanged = ()
-    for k in tl.static_range(len(axes)):
-        exchanged += ((axes[k][1], axes[k][0]) + axes[k][2:],)
-    return exchanged

@@ -9,7 +9,7 @@ from typing import Any
 from tritensor._arrays.devices import gpu_index, has_gpu
 from tritensor._executors.base import Executor, PlanLog
 from tritensor._executors.selection import using
-from tritensor._plan.schedule import DEFAULT_SETTING, SETTINGS, Setting
+from tritensor.kernels.schedule import DEFAULT_SETTING, SETTINGS, Setting
 from tritensor.perf.clocks import Call, time_calls
 from tritensor.perf.machines import Machine, machine_for
 from tritensor.perf.sweeping import Record, describe_failure

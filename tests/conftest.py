@@ -9,7 +9,7 @@ import tritensor as tt
 from tests.helpers import Path, forget_plans
 from tests.ptx.launches import as_compiled
 from tritensor._numpy import blocks, copying
-from tritensor._plan import schedule
+from tritensor.kernels import schedule
 
 settings.register_profile(
     "tritensor",

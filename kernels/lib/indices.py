@@ -1,26 +1,104 @@
-"""From a flat index to offsets. `tritensor/_plan/indices.py` prepares the numbers."""
+"""From a flat index to offsets, with no division instruction: the host's numbers, and the kernels' use of them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from tritensor._layout.layout import Ints
+from tritensor._plan.walk import Axis, Walk
+
+# Masked lanes of the last block count past the end, and must not wrap around to pass their mask.
+_HEADROOM = 2**20
+
+# For each track `(stride,)`, or `()` where it stays put. The compiler sees which, and loads such a term only once.
+Steps = tuple[Ints, ...]
+
+
+class Divisor(NamedTuple):
+    """`n // size == mulhi(2 * n, magic) >> shift` for every signed `n >= 0`."""
+
+    size: int
+    magic: int
+    shift: int
+
+
+class Strides(NamedTuple):
+    source: int
+    target: int
+    steps: Steps
+
+
+class Carry(NamedTuple):
+    """Dividing an index by one axis's size counts the carries into the next."""
+
+    magic: int
+    shift: int
+    adds: Strides  # for each carry: one step of the next axis, less a whole run of the one before
+
+
+class Locator(NamedTuple):
+    """Some axes, fastest first, in a form that needs quotients and no remainders.
+
+    With sizes (5, 3) and source strides (1, 8), index 7 lies at `7 * 1 + 7 // 5 * (8 - 5)`, which is 10.
+    """
+
+    first: Strides
+    carries: tuple[Carry, ...]
+
+
+class Indexer(NamedTuple):
+    bits: int
+    tracks: int = 0
+
+    def divisor(self, size: int) -> Divisor:
+        shift = (size - 1).bit_length()
+        magic = -(-(1 << (self.bits - 1 + shift)) // size)
+        return Divisor(size, self._signed(magic), shift)
+
+    def locator(self, axes: Sequence[Axis]) -> Locator:
+        axes, carries = axes or [Axis(1, 0, 0, (0,) * self.tracks)], []
+        for before, axis in pairwise(axes):
+            adds = self._strides(*(a - before.size * b for a, b in zip(axis.strides, before.strides, strict=True)))
+            # Sizes here are 2 or more, so the doubling can come out of the shift.
+            _, magic, shift = self.divisor(before.size)
+            carries.append(Carry(magic, shift - 1, adds))
+        return Locator(self._strides(*axes[0].strides), tuple(carries))
+
+    def steps(self, strides: Sequence[int]) -> Steps:
+        return tuple((self._signed(stride),) if stride else () for stride in strides)
+
+    def _strides(self, source: int, target: int, *tracks: int) -> Strides:
+        return Strides(self._signed(source), self._signed(target), self.steps(tracks))
+
+    def _signed(self, number: int) -> int:
+        """Kernels wrap around, so a term may overflow as long as the sum fits."""
+        half = 1 << (self.bits - 1)
+        return (number + half) % (2 * half) - half
+
+
+def indexer_for(walk: Walk) -> Indexer:
+    return Indexer(32 if max(walk.items, walk.span) < 2**31 - _HEADROOM else 64, len(walk.tracks))
 
 
 @triton.jit
 def divide(index: tl.tensor, divisor: tl.tuple) -> tl.tuple:
     """The quotient and the remainder."""
-    size, magic, shift = divisor
-    whole = scaled(index << 1, magic, shift)
-    return whole, index - whole * size
+    whole = scaled(index << 1, divisor.magic, divisor.shift)
+    return whole, index - whole * divisor.size
 
 
 @triton.jit
-def locate(index: tl.tensor, axes: tl.tuple) -> tl.tuple:
+def locate(index: tl.tensor, axes: tl.tuple, EXCHANGED: tl.constexpr = False) -> tl.tuple:
     """The source and target offsets of a flat index. The compiler drops whichever is not used."""
-    source, target = index * axes[0][0], index * axes[0][1]
-    for k in tl.static_range(1, len(axes)):
-        index = scaled(index, axes[k][2], axes[k][3])
-        source += index * axes[k][0]
-        target += index * axes[k][1]
-    return source, target
+    source, target = index * axes.first.source, index * axes.first.target
+    for k in tl.static_range(len(axes.carries)):
+        index = scaled(index, axes.carries[k].magic, axes.carries[k].shift)
+        source += index * axes.carries[k].adds.source
+        target += index * axes.carries[k].adds.target
+    return (target, source) if EXCHANGED else (source, target)
 
 
 @triton.jit

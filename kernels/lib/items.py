@@ -20,6 +20,15 @@ def vectors_at(pointer: tl.tensor, offsets: tl.tensor, ITEM: tl.constexpr, VECTO
 
 
 @triton.jit
+def within(fence: tl.tuple, starts: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The mask, less the loads that start outside the fence. No load is wide enough to cross it."""
+    if len(fence) > 0:
+        lowest, size = fence
+        mask = mask & ((starts.to(tl.int64) - lowest).to(tl.uint64) < size.to(tl.uint64))
+    return mask
+
+
+@triton.jit
 def load_items(pointers: tl.tensor, mask: tl.tensor, ITEM: tl.constexpr) -> tl.tensor:
     if ITEM.size == 16:
         pointers, mask = _halves(pointers, mask)

@@ -82,6 +82,6 @@ def unpack_words(words: tl.tensor, ITEM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def nonzero_lanes(word: tl.tensor, BELOW_TOP: tl.constexpr) -> tl.tensor:
-    """The top bit of each lane that is not zero."""
+def nonzero_fields(word: tl.tensor, BELOW_TOP: tl.constexpr) -> tl.tensor:
+    """The top bit of each field of a word that is not zero."""
     return (((word & BELOW_TOP) + BELOW_TOP) | word) & (0xFFFFFFFF - BELOW_TOP)

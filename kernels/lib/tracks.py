@@ -10,14 +10,14 @@ from tritensor.kernels.lib.indices import scaled
 
 
 @triton.jit
-def step(tracks: tl.tuple, count: tl.tensor, steps: tl.tuple, FIRST: tl.constexpr) -> tl.tuple:
-    """Each track `count` steps further. The tracks' steps lie in `steps` from place FIRST on."""
+def step(tracks: tl.tuple, count: tl.tensor, steps: tl.tuple) -> tl.tuple:
+    """Each track `count` steps further."""
     moved = ()
     for k in tl.static_range(len(tracks)):
-        if len(steps[FIRST + k]) == 0:
+        if len(steps[k]) == 0:
             moved += (tracks[k],)
         else:
-            moved += (tracks[k] + count * steps[FIRST + k][0],)
+            moved += (tracks[k] + count * steps[k][0],)
     return moved
 
 
@@ -26,8 +26,8 @@ def follow(tracks: tl.tuple, index: tl.tensor, inside: tl.tensor, axes: tl.tuple
     """As `locate`, for the tracks. An index that is not `inside` moves none of them."""
     if len(tracks) > 0:
         index = tl.where(inside, index, 0)
-        tracks = step(tracks, index, axes[0], 2)
-        for k in tl.static_range(1, len(axes)):
-            index = scaled(index, axes[k][2], axes[k][3])
-            tracks = step(tracks, index, axes[k], 4)
+        tracks = step(tracks, index, axes.first.steps)
+        for k in tl.static_range(len(axes.carries)):
+            index = scaled(index, axes.carries[k].magic, axes.carries[k].shift)
+            tracks = step(tracks, index, axes.carries[k].adds.steps)
     return tracks

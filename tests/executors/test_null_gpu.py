@@ -20,8 +20,8 @@ from tests.helpers import assert_same_bits, plans_of, random_numbers
 from tests.kernels.cases import CASES, case
 from tritensor._arrays import devices
 from tritensor._ops import moves
-from tritensor._plan.schedule import Setting
 from tritensor._triton import gpu, tuning, tuning_file
+from tritensor.kernels.schedule import Setting
 
 gpus = None
 

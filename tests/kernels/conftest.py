@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import forget_plans
-from tritensor._plan import indices
+from tritensor.kernels.lib import indices
 
 
 @pytest.fixture(params=[32, 64])

@@ -8,8 +8,8 @@ import pytest
 
 import tritensor as tt
 from tests.helpers import plans_of
-from tritensor._plan.schedule import DEFAULT_SETTING, MULTIPROCESSORS
 from tritensor._triton.launch import launch_for
+from tritensor.kernels.schedule import DEFAULT_SETTING, MULTIPROCESSORS
 from tritensor.perf.workloads import select
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tritensor as tt
 from tests.helpers import assert_same_bits, np_dtype, random_bits, random_numbers, with_setting
 from tests.strategies import flip, some_dims
-from tritensor._plan.schedule import SETTINGS
+from tritensor.kernels.schedule import SETTINGS
 
 SMALL, CHANNELS = st.integers(1, 3), st.integers(2, 9)
 LENGTH = st.integers(9, 700) | st.integers(1, 20).map(lambda vectors: 16 * vectors)

@@ -10,9 +10,9 @@ import torch
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, np_dtype
 from tests.kernels.cases import CASES, LONG_PLANES, ONE_OF_EACH_PATTERN, SWAPS, case
-from tritensor._plan import schedule
-from tritensor._plan.schedule import SETTINGS
 from tritensor._triton import report
+from tritensor.kernels import schedule
+from tritensor.kernels.schedule import SETTINGS
 
 pytestmark = pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 

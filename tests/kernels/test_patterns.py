@@ -19,7 +19,11 @@ def test_the_planner_picks_the_pattern(name):
 
 
 def test_every_pattern_has_a_case():
-    patterns = {file.stem for file in Path(kernels.__path__[0]).glob("*.py") if f"def {file.stem}(" in file.read_text()}
+    patterns = {
+        file.stem
+        for file in Path(kernels.__path__[0], "patterns").glob("*.py")
+        if f"def {file.stem}(" in file.read_text()
+    }
     assert {pattern for pattern, *_ in CASES.values()} == patterns
 
 

@@ -8,7 +8,7 @@ from tests import references
 from tests.helpers import assert_same_bits, np_dtype, random_bits, with_setting
 from tests.kernels.cases import CASES, LONG_PLANES, ONE_OF_EACH_PATTERN, SWAPS, on_path
 from tests.kernels.watching import byte_addresses, watching
-from tritensor._plan.schedule import SETTINGS
+from tritensor.kernels.schedule import SETTINGS
 
 
 def copy(path, source, dtype, scale=None, bias=None, samples=None):
@@ -86,7 +86,7 @@ def test_every_pattern_at_every_setting(path, task, setting):
             TASKS[task](path, *CASES[name][1:])
     if path.name == "interpreter":
         assert {variant.warps for variant in seen.variants} == {setting.warps}
-        every = {"rows", "ragged", "general"} if task == "fingerprint" else {pattern for pattern, *_ in CASES.values()}
+        every = {"rows", "shifted", "general"} if task == "fingerprint" else {pattern for pattern, *_ in CASES.values()}
         assert patterns_in(seen) == every
 
 
@@ -106,8 +106,7 @@ def test_slabs(path, size_class, index_bits, name):
     with watching() as seen:
         channel_terms(path, *LONG_PLANES[name])
         copy(path, *LONG_PLANES[name], samples=np.array([False, True]))
-    # The third entry of the geometry is empty where there are no slabs.
-    assert all(variant.types[-2][2] for variant in seen.variants)
+    assert all(variant.types[-2].slabs for variant in seen.variants)
 
 
 def test_reductions_loop_over_more_blocks_than_the_grid_has(monkeypatch):

@@ -5,8 +5,8 @@ import pytest
 
 import tritensor as tt
 from tests.helpers import plans_of
-from tritensor._plan.indices import indexer_for
 from tritensor._triton import interpreter
+from tritensor.kernels.lib.indices import indexer_for
 
 
 @pytest.mark.parametrize(("rows", "bits"), [(46_300, 32), (46_400, 64), (100_000, 64)])

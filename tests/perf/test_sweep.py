@@ -220,7 +220,7 @@ def test_explain():
     text = command("explain", "vim_reverse_197_tokens", "--target=sm_90", "--detail").stdout
     for fact in [
         "(128, 1536, 197)",
-        "ragged: both sides",
+        "shifted: both sides",
         "grid",
         "stores 16",
         "registers",

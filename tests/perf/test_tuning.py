@@ -13,10 +13,10 @@ import triton
 import tritensor as tt
 from tests.helpers import forget_plans, plans_of
 from tritensor import perf
-from tritensor._plan import schedule
-from tritensor._plan.schedule import DEFAULT_SETTING, Setting
 from tritensor._triton import gpu, tuning, tuning_file
 from tritensor._triton.interpreter import InterpreterExecutor
+from tritensor.kernels import schedule
+from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 from tritensor.perf import machines, tables, tuner
 from tritensor.perf.trials import HostTrial
 from tritensor.perf.workloads import select

@@ -10,8 +10,8 @@ from tests.helpers import plans_of
 from tritensor._plan import planner
 from tritensor._plan.elements import ELEMENTS
 from tritensor._plan.forms import CACHE_SIZE, form_of
-from tritensor._plan.indices import Indexer
 from tritensor._plan.walk import Axis, folded, walk_over
+from tritensor.kernels.lib.indices import Indexer
 
 STRIDES = st.sampled_from([0, 1, 1, 2, 4, 8, 16, 32, 3, 12]).flatmap(lambda stride: st.sampled_from([stride, -stride]))
 

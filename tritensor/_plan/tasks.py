@@ -4,9 +4,11 @@ Besides the two sides, a task may take extras: arrays, and numbers, which are al
 """
 
 from dataclasses import dataclass
+from math import prod
 from typing import ClassVar
 
 from tritensor._plan.elements import BOOL, ELEMENTS, WORDS, Element
+from tritensor._plan.walk import Walk
 
 # The element of each extra, or None for a number.
 ExtraElements = tuple[Element | None, ...]
@@ -100,3 +102,19 @@ class Fingerprint:
 Task = Copy | Swap | Equal | Compare | Fingerprint
 
 PLAIN_COPY = Copy()
+
+
+def moves_words(walk: Walk, task: Task) -> bool:
+    """Whether neighbours on the target's fastest axis may be regrouped without changing the result."""
+    if isinstance(task, Copy):
+        return walk.source.element is walk.target.element and not task.work and not any(walk.axes[0].tracks)
+    return task.packed if isinstance(task, Equal) else isinstance(task, Swap)
+
+
+def traffic(walk: Walk, task: Task) -> int:
+    """The bytes of the two sides that must be read or written. What is broadcast counts once."""
+    source = prod(axis.size for axis in walk.axes if axis.source) * walk.source.element.size
+    target = prod(axis.size for axis in walk.axes if axis.target) * walk.target.element.size
+    if isinstance(task, Fingerprint) or (isinstance(task, Equal) and task.alias):
+        return source
+    return (source + target) * (2 if isinstance(task, Swap) else 1)

@@ -43,10 +43,13 @@ class Side(NamedTuple):
     element: Element
     start: int  # bytes from the array's address to the first item visited
     phase: int  # that item's address, modulo VECTOR_BYTES
+    period: int = VECTOR_BYTES  # any multiple of this many bytes may be added to the address at run time
+    # Above 0, loads are fenced in to the array, and both its ends are multiples of this power of two, at most 16.
+    fence_alignment: int = 0
 
     def moved(self, items: int) -> "Side":
         distance = items * self.element.size
-        return Side(self.element, self.start + distance, (self.phase + distance) % VECTOR_BYTES)
+        return self._replace(start=self.start + distance, phase=(self.phase + distance) % VECTOR_BYTES)
 
     @property
     def offset(self) -> int:
@@ -57,7 +60,9 @@ class Side(NamedTuple):
         return self if items == 1 else self._replace(element=WORDS[items * self.element.size])
 
     def aligned_to(self, items: int) -> bool:
-        return self.phase % (items * self.element.size) == 0
+        """Whether an access of this many items is aligned wherever the start moves, and so cannot cross a fence."""
+        size = items * self.element.size
+        return self.phase % size == self.period % size == self.fence_alignment % size == 0
 
     def fits(self, vector: int, lengths: Iterable[int]) -> bool:
         """Whether the start, and all these lengths and strides, are whole vectors."""

@@ -8,10 +8,10 @@ from tritensor._executors.base import Executor, Extras, Launcher, as_arguments
 from tritensor._optional import require
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.plans import Plan
-from tritensor._plan.schedule import Setting
 from tritensor._triton import internals, tuning
 from tritensor._triton.launch import launch_for
 from tritensor._triton.targets import compiled_for, has_native_float8
+from tritensor.kernels.schedule import Setting
 
 
 class GpuExecutor(Executor):

@@ -24,6 +24,7 @@ from triton.runtime.jit import JITFunction
 from tritensor._optional import require
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._triton.launch import Variant
+from tritensor.kernels.schedule import rebuilt
 
 # Called with "load" or "store", the unmasked addresses and the item size. Returns whether to make the access.
 # A load that is not made gives ones.
@@ -112,7 +113,7 @@ def interpret_programs(
 
 def _typed(value: Any, name: Any) -> Any:
     if isinstance(value, tuple):
-        return tuple(map(_typed, value, name))
+        return rebuilt(value, map(_typed, value, name))
     dtype = tl.str_to_ty(name, None)
     return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from tritensor._arrays.operand import Operand
 from tritensor._executors.base import Extras, KernelExecutor, as_arguments
 from tritensor._plan.plans import Plan
-from tritensor._plan.schedule import DEFAULT_SETTING, Setting
 from tritensor._triton.internals import interpret_programs
 from tritensor._triton.launch import launch_for
 from tritensor._triton.targets import DEFAULT_TARGET, has_native_float8, named_target
+from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 
 
 class InterpreterExecutor(KernelExecutor):

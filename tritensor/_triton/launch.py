@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import Element
-from tritensor._plan.indices import indexer_for
 from tritensor._plan.plans import Plan
-from tritensor._plan.schedule import MULTIPROCESSORS, Schedule, Setting
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import VECTOR_BYTES
 from tritensor.kernels import moves
+from tritensor.kernels.schedule import MULTIPROCESSORS, Schedule, Setting, rebuilt
 
 # Enough programs to fill every multiprocessor, and few enough that all of them soon see a mismatch.
 _REDUCING_PROGRAMS = 16 * MULTIPROCESSORS
@@ -46,13 +45,13 @@ class Launch(NamedTuple):
 
 def launch_for(plan: Plan, native_float8: bool, setting: Setting) -> Launch:
     task, schedule = plan.task, plan.schedule(setting)
-    source, target, *integers = _types(plan, schedule)
+    source, target, *integers = _types(schedule)
     extras = tuple(_pointer(element) if element else "fp64" for element in task.extras)
     alignments = *_side_alignments(schedule), *_term_alignments(plan)
     constants = *_pattern(schedule), native_float8, task
     if plan.rest:
         rest = plan.rest.schedule(setting)
-        types = source, target, extras, _types(plan.rest, rest), *integers
+        types = source, target, extras, _types(rest), *integers
         alignments += tuple(((3, *place), size) for place, size in _side_alignments(rest))
         variant = Variant(
             moves.samples, types, alignments, (*constants, *_pattern(rest), plan.rest.task), setting.warps
@@ -69,11 +68,11 @@ def _arguments(schedule: Schedule, source: int, target: int) -> tuple[Any, ...]:
     return *pointers, schedule.blocks, schedule.geometry, schedule.origins
 
 
-def _types(plan: Plan, schedule: Schedule) -> tuple[Any, ...]:
-    integer = f"i{indexer_for(plan.walk).bits}"
+def _types(schedule: Schedule) -> tuple[Any, ...]:
+    integer = f"i{schedule.bits}"
 
     def typed(nest: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(typed(item) if isinstance(item, tuple) else integer for item in nest)
+        return rebuilt(nest, (typed(item) if isinstance(item, tuple) else integer for item in nest))
 
     return _pointer(schedule.source.element), _pointer(schedule.target.element), *typed(_arguments(schedule, 0, 0)[2:])
 
@@ -83,8 +82,7 @@ def _pointer(element: Element) -> str:
 
 
 def _pattern(schedule: Schedule) -> tuple[Any, ...]:
-    function = getattr(import_module(f"tritensor.kernels.{schedule.pattern}"), schedule.pattern)
-    return function, schedule.config, schedule.source.element, schedule.target.element
+    return schedule.kernel, schedule.config, schedule.source.element, schedule.target.element
 
 
 def _side_alignments(schedule: Schedule) -> Iterator[tuple[Ints, int]]:

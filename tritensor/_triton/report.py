@@ -14,11 +14,11 @@ from tritensor._executors.base import Extras, KernelExecutor
 from tritensor._plan.elements import Element
 from tritensor._plan.forms import Form
 from tritensor._plan.plans import Plan
-from tritensor._plan.schedule import DEFAULT_SETTING
 from tritensor._triton import machine_code, tuning
 from tritensor._triton.launch import Launch, launch_for
 from tritensor._triton.sectors import sector_waste
 from tritensor._triton.targets import compiled_for, has_native_float8, target_name
+from tritensor.kernels.schedule import DEFAULT_SETTING
 
 
 @dataclass(frozen=True, eq=False)

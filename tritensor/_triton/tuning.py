@@ -10,7 +10,7 @@ from platformdirs import user_cache_path
 
 from tritensor._optional import require
 from tritensor._plan.plans import Plan
-from tritensor._plan.schedule import DEFAULT_SETTING, Setting
+from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 
 # Card, Triton version, pattern.
 Key = tuple[str, str, str]
@@ -22,7 +22,7 @@ def tuning_path() -> Path:
 
 def pattern_of(plan: Plan) -> str | None:
     """What plans that should share a setting have in common. Small ones are bound by the host, and have none."""
-    if not plan.problem().large:
+    if not plan.large:
         return None
     schedule, walk = plan.schedule(), plan.walk
     items = f"{walk.source.element.size}>{walk.target.element.size}"

@@ -9,8 +9,8 @@ from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tritensor._files import write_atomically
-from tritensor._plan.schedule import Setting
 from tritensor._triton.tuning import Key
+from tritensor.kernels.schedule import Setting
 
 VERSION = 1
 

@@ -5,13 +5,15 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tritensor.kernels.lib.items import advance, load_items
+from tritensor.kernels.lib.items import advance, load_items, within
 from tritensor.kernels.lib.registers import columns_of, interleave
 from tritensor.kernels.lib.tracks import step
 
 
 @triton.jit
-def load_group(starts: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr, SOURCE: tl.constexpr) -> tl.tuple:
+def load_group(
+    starts: tl.tuple, inside: tl.tensor, fence: tl.tuple, CONFIG: tl.constexpr, SOURCE: tl.constexpr
+) -> tl.tuple:
     """The group's target vectors, one for each channel, given the pointers that each channel is loaded from.
 
     Every item gets a register of its own, so reversing pixels or channels costs nothing.
@@ -25,7 +27,8 @@ def load_group(starts: tl.tuple, inside: tl.tensor, CONFIG: tl.constexpr, SOURCE
             pointers = starts[_channel_at(k, CONFIG)] + (k // CHANNELS * CONFIG.pitch + k % CHANNELS)
         else:
             pointers = starts[k // PIXELS] + k % PIXELS
-        items += columns_of(load_items(pointers[:, None] + tl.arange(0, VECTOR)[None, :], inside, SOURCE))
+        readable = within(fence, pointers[:, None], inside)
+        items += columns_of(load_items(pointers[:, None] + tl.arange(0, VECTOR)[None, :], readable, SOURCE))
 
     vectors = ()
     for vector in tl.static_range(CHANNELS):
@@ -43,7 +46,7 @@ def packed_piece(
     write: tl.tensor,
     inside: tl.tensor,
     tracks: tl.tuple,
-    steps: tl.tuple,
+    planes: tl.tuple,
     CONFIG: tl.constexpr,
     TARGET: tl.constexpr,
 ) -> tl.tuple:
@@ -55,14 +58,13 @@ def packed_piece(
     bits = tl.reshape(tl.permute(stacked, [0, 2, 1]), [CONFIG.lanes, PADDED])
     place = tl.arange(0, PADDED)[None, :]
     pointers = advance(target, write, TARGET, CONFIG.pixels)[:, None] + place
-    offsets = at_pixels(tracks, place % CONFIG.channels, place // CONFIG.channels % CONFIG.pixels, steps)
+    offsets = at_pixels(tracks, place % CONFIG.channels, place // CONFIG.channels % CONFIG.pixels, planes)
     return bits, pointers, inside & (place < CONFIG.channels * CONFIG.pixels), offsets
 
 
 @triton.jit
-def at_pixels(tracks: tl.tuple, channel: tl.tensor, pixel: tl.tensor, steps: tl.tuple) -> tl.tuple:
-    """`steps` has each track's from channel to channel, then each one's from pixel to pixel."""
-    return step(step(tracks, channel, steps, 0), pixel, steps, len(tracks))
+def at_pixels(tracks: tl.tuple, channel: tl.tensor, pixel: tl.tensor, planes: tl.tuple) -> tl.tuple:
+    return step(step(tracks, channel, planes.channel_steps), pixel, planes.pixel_steps)
 
 
 @triton.constexpr_function

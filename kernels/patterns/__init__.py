@@ -1,0 +1,141 @@
+"""The access patterns, and the choice among them. Each is one file: its geometry, its kernel and its planning.
+
+On the host, a file's `configs(problem)` yields the compile-time configurations that would suit a walk, and
+`config.fit(problem)` gives the walk's `Schedule` under one of them, or None. On the device, a pattern is
+
+    pattern(block, source, target, tracks, geometry, CONFIG, SOURCE, TARGET, fence)
+        -> ((bits, pointers, mask, tracks), ...)
+
+It loads one block of the source and returns it in pieces, each beside the addresses of the same elements in the target
+and their offsets on each track. The task's kernel then stores there, or loads and compares. Items travel as unsigned
+integers of their own size, and a pattern never knows what they mean.
+
+- A pattern returns zero bits where its mask is off, but offsets that lie on their tracks even there. The parts of a
+  piece have shapes that broadcast together.
+- A *lane* is one row of a piece: a vector, a group of pixels or an item, which lies in one thread.
+- The caller may add any multiple of `Side.period` bytes to the source pointer.
+- `fence` is `()`, or the lowest address (an int64) and the byte count of an array that the source may overhang. Items
+  outside it are then not loaded, and arrive as zeros. `Side.fence_alignment` tells the planning of it.
+- A swap runs a pattern again with the two pointers exchanged, and with `exchanged(CONFIG)`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import triton
+
+from tritensor._plan.tasks import Fingerprint, Swap, Task
+from tritensor._plan.walk import Walk
+from tritensor.kernels.lib.indices import Carry, Indexer, Locator, Strides, indexer_for
+from tritensor.kernels.patterns import general, interleaved, rows, shifted, shifted_interleaved, spans, tiles
+from tritensor.kernels.schedule import DEFAULT_SETTING, Nest, Pattern, Problem, Schedule, Setting, is_large, rebuilt
+
+Configs = Callable[[Problem], Iterator[Pattern]]
+
+# In order of preference.
+PATTERNS: tuple[Configs, ...] = (
+    rows.configs,
+    interleaved.configs,
+    shifted_interleaved.configs,
+    interleaved.short_configs,
+    shifted.configs,
+    spans.dense_configs,
+    interleaved.pixel_configs,
+    shifted.short_configs,
+    tiles.configs,
+    spans.configs,
+    tiles.sparse_configs,
+    general.configs,
+)
+_FEWER_PATTERNS: dict[type, tuple[Configs, ...]] = {
+    # Those that cover the same pairs in each block when source and target change places.
+    Swap: (rows.configs, interleaved.configs, general.configs),
+    # With one side there is nothing to rearrange, and a pixel's worth of hashes would spill.
+    Fingerprint: (rows.configs, shifted.configs, general.configs),
+}
+# A region with less than this share of a call's items costs little under any pattern.
+_MINOR_SHARE = 1 / 32
+# The regions of a small call have their rank rounded up to a multiple of this.
+_SMALL_RANK = 4
+
+
+def schedule(walk: Walk, task: Task, setting: Setting = DEFAULT_SETTING, total_traffic: int = 0) -> Schedule:
+    """Picks the pattern. `total_traffic` is the bytes that the whole call moves, where this walk is only a part."""
+    large = is_large(total_traffic or walk.items * walk.pair_bytes)
+    return _best(Problem(walk, task, setting, indexer_for(walk), large))
+
+
+def schedule_alike(
+    walks: Sequence[Walk], task: Task, setting: Setting = DEFAULT_SETTING, total_traffic: int = 0
+) -> list[Schedule]:
+    """Schedules for the regions of one call, which share a configuration and a shape of geometry where they can.
+
+    Regions with one signature share their code in the kernel, and each mix of signatures is a compilation.
+    """
+    large = is_large(total_traffic or sum(walk.items * walk.pair_bytes for walk in walks))
+    indexer = Indexer(max(indexer_for(walk).bits for walk in walks), len(walks[0].tracks))
+    left = {place: Problem(walk, task, setting, indexer, large, alone=False) for place, walk in enumerate(walks)}
+    least_items, schedules = _MINOR_SHARE * sum(walk.items for walk in walks), {}
+    while left:
+        fitted = _most_alike(left, least_items) if large else _all_alike(left)
+        geometries = _padded([each.geometry for each in fitted.values()], 1 if large else _SMALL_RANK)
+        for (place, each), geometry in zip(fitted.items(), geometries, strict=True):
+            schedules[place] = each._replace(geometry=geometry)
+            del left[place]
+    return [schedules[place] for place in range(len(walks))]
+
+
+@triton.constexpr_function
+def exchanged(config: general.General) -> Pattern:
+    return replace(config, exchanged=True)
+
+
+def _best(problem: Problem) -> Schedule:
+    # Only host arrays can lie between item boundaries, and the interpreter takes those item by item.
+    aligned = problem.walk.source.aligned_to(1) and problem.walk.target.aligned_to(1)
+    patterns = _FEWER_PATTERNS.get(type(problem.task), PATTERNS) if aligned else (general.configs,)
+    return next(filter(None, (config.fit(problem) for configs in patterns for config in configs(problem))))
+
+
+def _fitted(config: Pattern, problems: dict[int, Problem]) -> dict[int, Schedule]:
+    return {place: fit for place, problem in problems.items() if (fit := config.fit(problem))}
+
+
+def _all_alike(problems: dict[int, Problem]) -> dict[int, Schedule]:
+    """For regions too small to matter: whole vectors if all of them allow it, and single items otherwise."""
+    first = next(iter(problems.values()))
+    widest = next(rows.configs(first), None)
+    fitted = _fitted(widest, problems) if widest else {}
+    return fitted if len(fitted) == len(problems) else _fitted(next(general.configs(first)), problems)
+
+
+def _most_alike(problems: dict[int, Problem], least_items: float) -> dict[int, Schedule]:
+    """Of the configurations that the larger regions would pick, the one that serves the most items."""
+    majors = [problem for problem in problems.values() if problem.walk.items >= least_items]
+    if not majors and sum(problem.walk.items for problem in problems.values()) < 4 * least_items:
+        return _fitted(next(general.configs(next(iter(problems.values())))), problems)
+    configs = dict.fromkeys(_best(problem).config for problem in majors or problems.values())
+    fast = [config for config in configs if not isinstance(config, general.General | spans.Spans)]
+    choices = (_fitted(config, problems) for config in fast or configs)
+    return max(choices, key=lambda fitted: sum(problems[place].walk.items for place in fitted))
+
+
+def _padded(nests: Sequence[Nest], rank_multiple: int) -> list[Nest]:
+    """The nests in one shape. What one lacks is filled with zeros, and an axis or a step of zeros does nothing."""
+    longest = max(nests, key=len)
+    if isinstance(longest, Locator):
+        nests = [_with_rank(nest, rank_multiple) for nest in nests if isinstance(nest, Locator)]
+    columns = []
+    for place, model in enumerate(longest):
+        column = [nest[place] if place < len(nest) else _zeros(model) for nest in nests]
+        columns.append(_padded(column, rank_multiple) if isinstance(model, tuple) else column)  # type: ignore[arg-type]
+    return [rebuilt(longest, (column[row] for column in columns)) for row in range(len(nests))]
+
+
+def _with_rank(axes: Locator, multiple: int) -> Locator:
+    idle = Carry(0, 0, Strides(0, 0, ((),) * len(axes.first.steps)))
+    return axes._replace(carries=axes.carries + (idle,) * (-(len(axes.carries) + 1) % multiple))
+
+
+def _zeros(like: int | Nest) -> int | Nest:
+    return rebuilt(like, map(_zeros, like)) if isinstance(like, tuple) else 0

@@ -1,0 +1,57 @@
+"""The fallback pattern, which takes any walk."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritensor.kernels.lib.indices import Locator, locate
+from tritensor.kernels.lib.items import advance, load_items, within
+from tritensor.kernels.lib.tracks import follow
+from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
+
+
+class Geometry(NamedTuple):
+    items: int
+    axes: Locator
+
+
+@triton.jit
+def general(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    tracks: tl.tuple,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    fence: tl.tuple,
+) -> tl.tuple:
+    """Serves any strides and assumes nothing. A block is consecutive items in the target's order, one a lane."""
+    index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
+    inside = index < geometry.items
+    read, write = locate(index, geometry.axes, CONFIG.exchanged)
+    pointers = advance(source, read, SOURCE)
+    bits = load_items(pointers, within(fence, pointers, inside), SOURCE)
+    return ((bits, advance(target, write, TARGET), inside, follow(tracks, index, inside, geometry.axes)),)
+
+
+@dataclass(frozen=True)
+class General(Pattern):
+    kernel: ClassVar = general
+
+    lanes: int
+    exchanged: bool = False
+
+    def fit(self, problem: Problem) -> Schedule:
+        walk = problem.walk
+        geometry = Geometry(walk.items, problem.indexer.locator(walk.axes))
+        reason = "no faster pattern fits, so each item is located on its own"
+        return problem.schedule(self, reason, geometry, ceil_div(walk.items, self.lanes))
+
+
+def configs(problem: Problem) -> Iterator[General]:
+    yield General(problem.doubled(problem.lane_doublings).lanes(1))

@@ -1,0 +1,234 @@
+"""The pattern of HWC to CHW and back, pixel shuffles, and BGR to RGB.
+
+The fastest axis of one side or both has only a few items: the channels of a pixel.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritensor._plan.tasks import Copy, Swap
+from tritensor._plan.walk import Axis, in_units, merged
+from tritensor.kernels.lib.indices import Locator, Steps, locate
+from tritensor.kernels.lib.items import advance, vectors_at
+from tritensor.kernels.lib.pixels import at_pixels, load_group, packed_piece
+from tritensor.kernels.lib.tracks import follow
+from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, power_of_two
+
+# Items that one lane holds in registers.
+_MOST_ITEMS = 64
+
+
+class Planes(NamedTuple):
+    """What one step from channel to channel, or from pixel to pixel, adds."""
+
+    source: int
+    target: int
+    channel_steps: Steps
+    pixel_steps: Steps
+
+
+class Geometry(NamedTuple):
+    groups: int
+    axes: Locator  # of the groups
+    planes: Planes
+
+
+@triton.jit
+def interleaved(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    tracks: tl.tuple,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    fence: tl.tuple,
+) -> tl.tuple:
+    """Serves pixels of a few channels. A side is packed (channels adjacent) or planar (pixels adjacent).
+
+    A block is consecutive groups of pixels, one a lane. Rows are whole groups, aligned in the target.
+    """
+    axes, planes = geometry.axes, geometry.planes
+    CHANNELS: tl.constexpr = CONFIG.channels
+    index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
+    inside = (index < geometry.groups)[:, None]
+    read, write = locate(index, axes, CONFIG.exchanged)
+    tracks = follow(tracks, index[:, None], inside, axes)
+
+    starts = ()
+    for channel in tl.static_range(CHANNELS):
+        start = read if CONFIG.pitch > 1 else read + channel * planes.source
+        starts += (advance(source, start, SOURCE, CONFIG.source_vector),)
+    vectors = load_group(starts, inside, fence, CONFIG, SOURCE)
+
+    pieces = ()
+    if CONFIG.packed_target:
+        pieces += (packed_piece(vectors, target, write, inside, tracks, planes, CONFIG, TARGET),)
+    else:
+        for channel in tl.static_range(CHANNELS):
+            pointers = vectors_at(target, write + channel * planes.target, TARGET, CONFIG.pixels)
+            offsets = at_pixels(tracks, channel, tl.arange(0, CONFIG.pixels)[None, :], planes)
+            pieces += ((vectors[channel], pointers, inside, offsets),)
+    return pieces
+
+
+@dataclass(frozen=True)
+class Interleaved(Pattern):
+    kernel: ClassVar = interleaved
+
+    lanes: int
+    pixels: int  # in one lane's group
+    channels: int
+    pitch: int  # source items from one pixel to the next; 1 where the source is planar
+    source_vector: int
+    reverse_pixels: bool
+    reverse_channels: bool
+    packed_target: bool
+    exchanged: bool = False
+
+    @property
+    def padded_items(self) -> int:
+        return power_of_two(self.channels) * self.pixels
+
+    def image_of(self, problem: Problem) -> "Image | None":
+        """The walk as an image, if it is one of this configuration's kind."""
+        image = find_image(problem)
+        kind = self.channels, self.pitch, self.reverse_pixels, self.reverse_channels, self.packed_target
+        return image if image and image.kind == kind else None
+
+    def fit(self, problem: Problem) -> Schedule | None:
+        if not (image := self.image_of(problem)):
+            return None
+        walk, (pixel, channel, outer), pixels, read = problem.walk, image, self.pixels, self.source_vector
+        source = walk.source.moved(image.group_start(pixels))
+        if not (
+            walk.target.fits(
+                pixels, (pixel.size, *(axis.target for axis in outer + [channel] * (not image.packed_target)))
+            )
+            and source.fits(read, (axis.source for axis in outer + [channel] * (not image.packed_source)))
+            and (read == 1 or abs(pixel.source) in (1, channel.size))
+        ):
+            return None
+        groups, count = pixel.stepped(pixels, pixel.size // pixels), walk.items // (pixels * channel.size)
+        axes = problem.indexer.locator(merged(in_units([groups, *outer], read, pixels)))
+        geometry = Geometry(count, axes, image.planes(problem, read, pixels))
+        blocks = ceil_div(count, self.lanes)
+        return problem.schedule(self, str(image), geometry, blocks, source=source, vectors=(read, pixels))
+
+
+class Image(NamedTuple):
+    pixel: Axis
+    channel: Axis
+    outer: list[Axis]
+
+    @property
+    def packed_source(self) -> bool:
+        return abs(self.pixel.source) > 1
+
+    @property
+    def packed_target(self) -> bool:
+        return self.pixel.target > 1
+
+    def group_start(self, pixels: int) -> int:
+        """Source items from a group's first item to the one that it is loaded from."""
+        backwards = min(self.channel.source, 0) * (self.channel.size - 1) if self.packed_source else 0
+        return min(self.pixel.source, 0) * (pixels - 1) + backwards
+
+    @property
+    def kind(self) -> tuple[int, int, bool, bool, bool]:
+        """The channels, the pitch, the two reversals and whether the target is packed: all compile-time."""
+        pixel, channel, _ = self
+        return (
+            channel.size,
+            abs(pixel.source),
+            pixel.source < 0,
+            self.packed_source and channel.source < 0,
+            self.packed_target,
+        )
+
+    def planes(self, problem: Problem, source_unit: int = 1, target_unit: int = 1) -> Planes:
+        steps, channel = problem.indexer.steps, self.channel
+        return Planes(
+            channel.source // source_unit,
+            channel.target // target_unit,
+            steps(channel.tracks),
+            steps(self.pixel.tracks),
+        )
+
+    def longest_group(self, problem: Problem) -> int:
+        return min(problem.vector, _MOST_ITEMS // power_of_two(self.channel.size))
+
+    def config(
+        self, problem: Problem, pixels: int, source_vector: int, kind: type[Interleaved] = Interleaved
+    ) -> Interleaved:
+        walk, task, items = problem.walk, problem.task, pixels * self.channel.size
+
+        def lanes(problem: Problem) -> int:
+            count = problem.lanes(items, halved=items * walk.item_bytes > 32)
+            # An item that is loaded alone takes a whole register.
+            most = problem.setting.threads * max(32 // power_of_two(items), 1)
+            return min(count, most) if source_vector == 1 else count
+
+        doublings, channels = problem.lane_doublings, self.channel.size
+        terms = isinstance(task, Copy) and walk.tracks and task.work and task.work.size == 4
+        if terms and kind is Interleaved and channels in (3, 4) and problem.fills_the_card(lanes(problem) * items):
+            # A thread loads each channel's terms once, however many pixels it has.
+            byte_vectors = source_vector > 1 == walk.source.element.size and pixels <= 8
+            # A float32 target that is interleaved holds a whole block in registers twice.
+            roomy = channels == 3 and (walk.target.element.size == 2 or not self.packed_target)
+            doublings = 1 + (
+                byte_vectors and roomy and len(walk.tracks) == sum(bool(term.element) for term in task.terms)
+            )
+        _, pitch, *flags = self.kind
+        return kind(lanes(problem.doubled(doublings)), pixels, channels, pitch, source_vector, *flags)
+
+    def __str__(self) -> str:
+        sides = ("packed" if packed else "planar" for packed in (self.packed_source, self.packed_target))
+        return f"pixels of {self.channel.size} channels go from {' to '.join(sides)}"
+
+
+def configs(problem: Problem) -> Iterator[Interleaved]:
+    if image := find_image(problem):
+        longest = image.longest_group(problem)
+        if isinstance(problem.task, Swap):
+            # The two sides can change places only where both are the same aligned groups of pixels.
+            yield from (image.config(problem, n, n) for n in (longest, min(longest, 4), 1) if image.packed_target)
+            return
+        yield from (image.config(problem, n, n) for n in (longest, min(longest, 4)))
+        # Unaligned items are loaded one by one, and in longer groups a warp's loads would spread over too many lines.
+        yield image.config(problem, min(longest, 8), 1)
+
+
+def short_configs(problem: Problem) -> Iterator[Interleaved]:
+    if image := find_image(problem):
+        yield image.config(problem, min(image.longest_group(problem), 4), 1)
+
+
+def pixel_configs(problem: Problem) -> Iterator[Interleaved]:
+    """For rows too short, or channel counts too even, to be brought to a vector boundary."""
+    if image := find_image(problem):
+        yield image.config(problem, 1, 1)
+
+
+def find_image(problem: Problem) -> Image | None:
+    first, *rest = problem.walk.axes
+    # Each channel count is a compilation of its own, which pays beyond 8 only for large arrays.
+    most_channels = 15 if problem.large else 8
+    if first.target != 1 or problem.vector == 1:
+        return None
+    if rest and first.size <= most_channels and rest[0].size > 8 and rest[0].target == first.size:
+        pixel, *outer = rest
+        planar_source = abs(pixel.source) == 1
+        packed_source = abs(first.source) == 1 and first.size <= abs(pixel.source) <= 8
+        return Image(pixel, first, outer) if planar_source or packed_source else None
+    if 1 < abs(first.source) <= most_channels and first.size > 8:
+        # With no channel axis this is a short step, as in x[..., ::2].
+        channel = next((axis for axis in rest if abs(axis.source) == 1), first.stepped(0, 1))
+        if channel.size <= abs(first.source):
+            return Image(first, channel, [axis for axis in rest if axis is not channel])
+    return None

@@ -1,0 +1,207 @@
+"""The pattern of plain copies, crops, flips and permutations that leave the fastest axis in place.
+
+Both sides share their fastest axis, and it is made of whole aligned vectors.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from math import prod
+from typing import ClassVar, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritensor._layout.formats import is_contiguous
+from tritensor._layout.layout import Ints
+from tritensor._plan.tasks import Compare, Fingerprint, Swap
+from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
+from tritensor.kernels.lib.indices import Divisor, Locator, Steps, below, divide, locate
+from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
+from tritensor.kernels.lib.registers import reverse_vectors, reverse_word
+from tritensor.kernels.lib.tracks import follow, step
+from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
+
+Axes = tuple[Axis, ...]
+
+_DIRECTIONS = {1: "read forwards", -1: "read backwards", 0: "one item broadcast along it"}
+# A slab is at least this long, because its last block may be nearly empty.
+_BLOCKS_PER_SLAB = 4
+
+
+class Slabs(NamedTuple):
+    """A slab is a long stretch on which no track moves, such as one channel of one image."""
+
+    blocks: Divisor  # in each slab
+    axes: Locator  # from slab to slab
+
+
+class Geometry(NamedTuple):
+    vectors: int  # in the walk, or in one slab
+    axes: Locator  # of those vectors
+    slabs: Slabs | tuple[()]
+    item_steps: Steps  # from item to item within a vector
+
+
+@triton.jit
+def rows(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    tracks: tl.tuple,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    fence: tl.tuple,
+) -> tl.tuple:
+    """Serves a shared fastest axis, forwards, backwards or broadcast, made of whole aligned vectors.
+
+    A block is consecutive vectors in the target's order, one a lane. The geometry counts vectors,
+    which proves their alignment to the compiler. A reversed row is read as descending vectors,
+    each turned round in its thread's registers.
+
+    With slabs, no block leaves its slab, so a thread loads its terms once.
+    """
+    axes, slabs = geometry.axes, geometry.slabs
+    if CONFIG.slabs:
+        slab, block = divide(block, slabs.blocks)
+        starts = locate(slab, slabs.axes)
+        source = advance(source, starts[0], SOURCE, CONFIG.vector if CONFIG.step else 1)
+        target = advance(target, starts[1], TARGET, CONFIG.vector)
+        tracks = follow(tracks, slab, True, slabs.axes)
+    index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
+    inside = below(index, geometry.vectors, CONFIG.whole)[:, None]
+    read, write = locate(index, axes, CONFIG.exchanged)
+    readable = within(fence, advance(source, read, SOURCE, CONFIG.vector if CONFIG.step else 1)[:, None], inside)
+    if CONFIG.step == 0:
+        item = load_items(vectors_at(source, read, SOURCE, 1), readable, SOURCE)
+        bits = tl.broadcast_to(item, [CONFIG.lanes, CONFIG.vector])
+    else:
+        bits = load_items(vectors_at(source, read, SOURCE, CONFIG.vector), readable, SOURCE)
+    if CONFIG.step < 0:
+        bits = reverse_word(reverse_vectors(bits), CONFIG.pack)
+    pointers = vectors_at(target, index if CONFIG.dense_target else write, TARGET, CONFIG.vector)
+
+    tracks, spread = follow(tracks, index[:, None], inside, axes), ()
+    for k in tl.static_range(len(tracks)):
+        place = tl.arange(0, CONFIG.vector)[None, :]
+        if CONFIG.track_units[k] > 1:
+            spread += (tracks[k] * CONFIG.track_units[k] + place,)
+        else:
+            spread += step((tracks[k],), place, (geometry.item_steps[k],))
+    return ((bits, pointers, inside, spread),)
+
+
+@dataclass(frozen=True)
+class Rows(Pattern):
+    kernel: ClassVar = rows
+
+    lanes: int
+    vector: int
+    step: int  # of the source within a vector: 1, -1, or 0 for a broadcast
+    pack: int  # above 1, the items are 4-byte words of this many smaller ones
+    track_units: Ints  # above 1 for a track that is whole aligned vectors too, and counts those
+    slabs: bool = False
+    dense_target: bool = False
+    whole: bool = False  # no block is cut short
+    exchanged: bool = False
+
+    def runs_along(self, track: int) -> bool:
+        return self.track_units[track] > 1
+
+    def fit(self, problem: Problem) -> Schedule | None:
+        walk, indexer, vector = problem.walk, problem.indexer, self.vector * self.pack
+        row, *outer = walk.axes
+        source, read = walk.source.moved(1 - vector) if self.step < 0 else walk.source, vector if self.step else 1
+        if not (
+            (vector == 1 or (row.source, row.target) == (self.step, 1))
+            and source.fits(read, (axis.source for axis in outer))
+            and walk.target.fits(vector, (row.size, *(axis.target for axis in outer)))
+            and all(_runs_in_vectors(walk, track, unit) for track, unit in enumerate(self.track_units) if unit > 1)
+        ):
+            return None
+        axes = self.axes_of(walk)
+        axes, over_slabs = _slabs(axes) if self.slabs else (axes, ())
+        count = _count(axes)
+        if (self.dense_target and not _is_dense(axes)) or (self.whole and count % self.lanes):
+            return None
+        blocks = ceil_div(count, self.lanes)
+        slabs = Slabs(indexer.divisor(blocks), indexer.locator(over_slabs)) if self.slabs else ()
+        return problem.schedule(
+            self,
+            f"the target's fastest axis is whole aligned vectors, with the source {_DIRECTIONS[self.step]}",
+            Geometry(count, indexer.locator(axes), slabs, indexer.steps(row.tracks)),
+            blocks * _count(over_slabs),
+            source=source.packed(self.pack),
+            target=walk.target.packed(self.pack),
+            vectors=(read // self.pack, self.vector),
+        )._replace(origins=_divided(walk.origins, self.track_units))
+
+    def axes_of(self, walk: Walk) -> Axes:
+        """The walk's axes, counting vectors."""
+        (row, *outer), vector = walk.axes, self.vector * self.pack
+        by_vector = in_units([row.stepped(vector, row.size // vector), *outer], vector if self.step else 1, vector)
+        return merged(axis._replace(tracks=_divided(axis.tracks, self.track_units)) for axis in by_vector)
+
+
+def configs(problem: Problem) -> Iterator[Rows]:
+    walk, task, row = problem.walk, problem.task, problem.walk.axes[0]
+    if row.target != 1 or row.source not in _DIRECTIONS:
+        return
+    for vector in (problem.vector, problem.vector // 2 or 1):
+        step = row.source if vector > 1 else 1
+        units = tuple(vector if _runs_in_vectors(walk, track, vector) else 1 for track in range(len(walk.tracks)))
+        pack = problem.items_per_word if step < 0 else 1
+        if isinstance(task, Compare) and task.paired and step and units[0] > 1:
+            pack = 2
+        config = Rows(_lanes(problem, vector), vector // pack, step, pack, units)
+        yield _tailored(problem, config) if problem.alone else config
+
+
+def _tailored(problem: Problem, config: Rows) -> Rows:
+    """With the short cuts that this walk allows, each of which is a compilation of its own."""
+    axes = config.axes_of(problem.walk)
+    within_slab, over_slabs = _slabs(axes)
+    slabs = problem.large and bool(over_slabs) and _count(within_slab) >= _BLOCKS_PER_SLAB * config.lanes
+    axes = within_slab if slabs else axes
+    # In a swap the sides change places, and a dense target is no dense source.
+    dense_target = _is_dense(axes) and not isinstance(problem.task, Swap)
+    # Only the reductions are short enough of instructions to gain from dropping the mask.
+    whole = isinstance(problem.task, Compare | Fingerprint) and problem.large and _count(axes) % config.lanes == 0
+    return replace(config, slabs=slabs, dense_target=dense_target, whole=whole)
+
+
+def _lanes(problem: Problem, vector: int) -> int:
+    walk, task = problem.walk, problem.task
+    halved = not (problem.short_rows or (problem.large and vector == problem.vector))
+    doublings = problem.lane_doublings
+    if isinstance(task, Fingerprint) and walk.item_bytes == VECTOR_BYTES:
+        # It reads one side only, so a block has room for twice as much.
+        doublings = int(problem.fills_the_card(problem.lanes(vector, halved=halved) * vector))
+    elif isinstance(task, Compare) and task.work.size <= 2 * walk.item_bytes:
+        doublings = 0
+    return problem.doubled(doublings).lanes(vector, halved=halved)
+
+
+def _slabs(axes: Axes) -> tuple[Axes, Axes]:
+    """The axes within a slab, and those from slab to slab."""
+    within_slab = tuple(takewhile(lambda axis: not any(axis.tracks), axes))
+    return within_slab, axes[len(within_slab) :]
+
+
+def _is_dense(axes: Axes) -> bool:
+    return is_contiguous(tuple(axis.size for axis in axes[::-1]), tuple(axis.target for axis in axes[::-1]))
+
+
+def _count(axes: Axes) -> int:
+    return prod(axis.size for axis in axes)
+
+
+def _runs_in_vectors(walk: Walk, track: int, vector: int) -> bool:
+    side, (step, *outer) = walk.tracks[track], (axis.tracks[track] for axis in walk.axes)
+    return step == 1 and side.fits(vector, (side.offset, *outer))
+
+
+def _divided(numbers: Ints, units: Ints) -> Ints:
+    return tuple(number // unit for number, unit in zip(numbers, units, strict=True))

@@ -1,0 +1,156 @@
+"""The pattern of crops and flips whose rows have odd lengths or unaligned starts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritensor._layout.layout import Ints
+from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, locate, whole_vectors
+from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
+from tritensor.kernels.lib.registers import interleave, reverse_word, unpack_words
+from tritensor.kernels.lib.tracks import follow, step
+from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
+
+
+class Geometry(NamedTuple):
+    vectors: int
+    per_row: Divisor  # vectors in each row
+    leftover: int  # items in each row's head and tail together
+    target_skip: int  # items from the target pointer to the first row
+    rows: Locator
+    column_steps: Steps
+
+
+@triton.jit
+def shifted(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    tracks: tl.tuple,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    fence: tl.tuple,
+) -> tl.tuple:
+    """Serves a shared fastest axis, forwards, backwards or broadcast, at any alignment.
+
+    The target pointer is rounded down to 16 bytes. Each row is a head, aligned target vectors, and a
+    tail. A block is consecutive vectors, one a lane. The head and tail items are dealt out among
+    the same row's lanes, so no lane idles on them and a short row's sectors stay in one program.
+    """
+    per_row, outer = geometry.per_row, geometry.rows
+    VECTOR: tl.constexpr = CONFIG.vector
+    index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
+    inside = index < geometry.vectors
+    row, place = divide(index, per_row)
+    read, write = locate(row, outer)
+    tracks = follow(tracks, row[:, None], inside[:, None], outer)
+    write += geometry.target_skip
+    head = CONFIG.margin + ((0 - write - CONFIG.margin) & (VECTOR - 1))
+
+    column = head + place * VECTOR
+    if CONFIG.step == 0:
+        start = advance(source, read, SOURCE)[:, None]
+        item = load_items(start, within(fence, start, inside[:, None]), SOURCE)
+        bits = tl.broadcast_to(item, [CONFIG.lanes, VECTOR])
+    else:
+        lowest = read + column if CONFIG.step > 0 else read - column - (VECTOR - 1)
+        bits = _load_unaligned(source, lowest, inside, fence, CONFIG, SOURCE)
+    # The body's pointer takes the type of what was loaded, which may be words of several items.
+    body = target.to(tl.pointer_type(bits.dtype)) if CONFIG.words else target
+    pointers = vectors_at(body, whole_vectors(write + column, VECTOR), TARGET, bits.shape[1])
+    # Every row has this many columns, so a masked lane's are on the tracks too.
+    columns = column[:, None] + tl.arange(0, VECTOR)[None, :]
+    pieces = ((bits, pointers, inside[:, None], step(tracks, columns, geometry.column_steps)),)
+
+    EDGES: tl.constexpr = CONFIG.edges
+    for k in tl.static_range(EDGES):
+        edge = place + k * per_row.size
+        wanted = (inside & (edge < geometry.leftover))[:, None]
+        column = tl.where(edge < head, edge, edge + per_row.size * VECTOR)
+        start = advance(source, read + column * CONFIG.step, SOURCE)[:, None]
+        item = load_items(start, within(fence, start, wanted), SOURCE)
+        offsets = step(tracks, tl.where(wanted, column[:, None], 0), geometry.column_steps)
+        pieces += ((item, advance(target, write + column, TARGET)[:, None], wanted, offsets),)
+    return pieces
+
+
+@triton.jit
+def _load_unaligned(
+    source: tl.tensor, lowest: tl.tensor, inside: tl.tensor, fence: tl.tuple, CONFIG: tl.constexpr, SOURCE: tl.constexpr
+) -> tl.tensor:
+    """One vector a lane in the target's order, from aligned 4-byte words shifted across their edges."""
+    PER_WORD: tl.constexpr = 4 // SOURCE.size
+    WORDS: tl.constexpr = CONFIG.vector // PER_WORD
+    # The source may start anywhere at run time, so its place in a word is read from the pointer.
+    skip = whole_vectors(source.to(tl.int64) & 3, SOURCE.size).to(lowest.dtype) if PER_WORD > 1 else 0
+    lowest += skip
+    first = ((source - skip).to(tl.pointer_type(tl.uint32)) + whole_vectors(lowest, PER_WORD))[:, None]
+    shift = ((lowest & (PER_WORD - 1)) * (8 * SOURCE.size)).to(tl.uint64)[:, None]
+    loaded = ()
+    for k in tl.static_range(WORDS + 1 if PER_WORD > 1 else WORDS):
+        loaded += (tl.load(first + k, within(fence, first + k, inside[:, None]), other=0),)
+
+    words = ()
+    for k in tl.static_range(WORDS):
+        word = loaded[k]
+        if PER_WORD > 1:
+            word = ((loaded[k + 1].to(tl.uint64) << 32 | word.to(tl.uint64)) >> shift).to(tl.uint32)
+        words = words + (word,) if CONFIG.step > 0 else (reverse_word(word, PER_WORD),) + words
+    return interleave(words) if CONFIG.words else unpack_words(interleave(words), SOURCE)
+
+
+@dataclass(frozen=True)
+class Shifted(Pattern):
+    kernel: ClassVar = shifted
+
+    lanes: int
+    vector: int
+    step: int  # of the source along a row: 1, -1, or 0 for a broadcast
+    margin: int  # items kept clear at each end of a row, so that whole source words lie inside it
+    edges: int  # items from the ends of its row that each lane moves besides its vector
+    words: bool
+
+    def fit(self, problem: Problem) -> Schedule | None:
+        walk, indexer, vector = problem.walk, problem.indexer, self.vector
+        row, *outer = walk.axes
+        # Every row gets as many vectors as fit wherever it starts.
+        vectors = (row.size - (vector - 1) - 2 * self.margin) // vector
+        leftover = row.size - vectors * vector
+        if (row.source, row.target) != (self.step, 1) or leftover > self.edges * vectors:
+            return None
+        if (self.words and not problem.words) or (self.step and 0 < walk.source.fence_alignment < 4):
+            return None
+        count, skip = vectors * (walk.items // row.size), walk.target.phase // walk.target.element.size
+        return problem.schedule(
+            self,
+            f"both sides run along rows of {row.size} items that do not keep to 16-byte boundaries",
+            Geometry(
+                count, indexer.divisor(vectors), leftover, skip, indexer.locator(outer), indexer.steps(row.tracks)
+            ),
+            ceil_div(count, self.lanes),
+            target=walk.target.moved(-skip),
+            vectors=(1, vector),
+        )
+
+
+def configs(problem: Problem) -> Iterator[Shifted]:
+    yield from _configs(problem, (1, 3) if problem.alone else (3,))
+
+
+def short_configs(problem: Problem) -> Iterator[Shifted]:
+    """For bytes, even rows that are mostly ends cost less than a load for every item."""
+    yield from _configs(problem, (7,) if problem.large and problem.walk.item_bytes == 1 else ())
+
+
+def _configs(problem: Problem, edge_counts: Ints) -> Iterator[Shifted]:
+    step, size = problem.walk.axes[0].source, problem.walk.source.element.size
+    if abs(step) <= 1 and problem.vector >= 4:
+        halved = not (problem.short_rows and problem.words)
+        lanes = problem.doubled(problem.lane_doublings).lanes(problem.vector, halved=halved)
+        margin = 4 // size if size < 4 and step else 0
+        yield from (Shifted(lanes, problem.vector, step, margin, edges, problem.words) for edges in edge_counts)

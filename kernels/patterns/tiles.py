@@ -1,0 +1,265 @@
+"""The pattern of transposes and of changes between contiguous and channels-last.
+
+The two sides have different fastest axes, so blocks are transposed on the chip.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritensor._plan.tasks import Copy
+from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
+from tritensor.kernels.lib.indices import Divisor, Locator, below, divide, locate
+from tritensor.kernels.lib.items import advance, load_items, within
+from tritensor.kernels.lib.registers import interleave, transpose_words
+from tritensor.kernels.lib.tracks import follow
+from tritensor.kernels.schedule import LINE_BYTES, Pattern, Problem, Schedule, ceil_div
+
+_TILE_BYTES = 16384
+
+
+class Run(NamedTuple):
+    """The axes along which one side's addresses run on."""
+
+    vectors: int
+    tiles: Divisor
+    axes: Locator
+    step: int  # between its items, on that side
+
+
+class Geometry(NamedTuple):
+    down: Run  # the target's
+    across: Run  # the source's
+    outer: Locator
+
+
+@triton.jit
+def tiles(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    tracks: tl.tuple,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    fence: tl.tuple,
+) -> tl.tuple:
+    """Serves two sides whose fastest axes differ. Each side's run may be several axes, and ascends.
+
+    A block is one tile: the source is contiguous across it and the target down it. Triton sees
+    both, and transposes through shared memory between the load and the op's access. Each side's
+    lengths and strides count its vectors, which proves their alignment.
+    """
+    down, across, outer = geometry.down, geometry.across, geometry.outer
+    height, width, row_axes, column_axes = down.vectors, across.vectors, down.axes, across.axes
+    rest, tile_row = divide(block, down.tiles)
+    rest, tile_column = divide(rest, across.tiles)
+    source_base, target_base = locate(rest, outer)
+
+    # With PACK above 1, both sides are 4-byte words of PACK items: a source word lies across, a target word down.
+    PACK: tl.constexpr = CONFIG.pack
+    row = tile_row * CONFIG.height + tl.arange(0, CONFIG.height)
+    column = tile_column * CONFIG.width + tl.arange(0, CONFIG.width)
+    rows_inside = below(row, height * CONFIG.target_vector, CONFIG.whole)[:, None]
+    inside = rows_inside & below(column, width * CONFIG.source_vector, CONFIG.whole)[None, :]
+    across_source = advance(source, column * across.step if CONFIG.source_stepped else column, SOURCE)[None, :]
+    vector_starts = across_source
+    if CONFIG.source_vector > 1:
+        vector_starts = advance(source, column // CONFIG.source_vector, SOURCE, CONFIG.source_vector)[None, :]
+    loaded = ()
+    first_row_start = source_base + locate(row * PACK, row_axes)[0]
+    for k in tl.static_range(PACK):
+        row_start = first_row_start + k * row_axes.first.source
+        pointers = advance(across_source, row_start[:, None], SOURCE, CONFIG.source_vector)
+        readable = within(fence, advance(vector_starts, row_start[:, None], SOURCE, CONFIG.source_vector), inside)
+        if CONFIG.source_stepped and SOURCE.size < 16:
+            # With no contiguity to go by, Triton might lay a warp along either axis. Flat, it has no choice.
+            loaded += (tl.reshape(load_items(tl.ravel(pointers), tl.ravel(readable), SOURCE), pointers.shape),)
+        else:
+            loaded += (load_items(pointers, readable, SOURCE),)
+    bits = loaded[0] if PACK == 1 else interleave(transpose_words(loaded))
+
+    column = tile_column * (CONFIG.width * PACK) + tl.arange(0, CONFIG.width * PACK)
+    columns_inside = below(column, width * (CONFIG.source_vector * PACK), CONFIG.whole)[None, :]
+    inside = rows_inside & columns_inside
+    tracks = follow(follow(tracks, rest, True, outer), row[:, None] * PACK, rows_inside, row_axes)
+    tracks = follow(tracks, column[None, :], columns_inside, column_axes)
+    down_target = advance(target, row * down.step if CONFIG.target_stepped else row, TARGET)[:, None]
+    column_start = target_base + locate(column, column_axes)[1]
+    pointers = advance(down_target, column_start[None, :], TARGET, CONFIG.target_vector)
+    if CONFIG.target_stepped and SOURCE.size < 16:
+        flat = ()
+        for k in tl.static_range(len(tracks)):
+            flat += (_downwards(tl.broadcast_to(tracks[k], bits.shape)),)
+        bits, pointers, inside, tracks = _downwards(bits), _downwards(pointers), _downwards(inside), flat
+    return ((bits, pointers, inside, tracks),)
+
+
+@triton.jit
+def _downwards(tile: tl.tensor) -> tl.tensor:
+    return tl.ravel(tl.trans(tile))
+
+
+@dataclass(frozen=True)
+class Tiles(Pattern):
+    kernel: ClassVar = tiles
+    lanes: ClassVar = 1
+
+    height: int  # items along the target's run
+    width: int  # items along the source's run
+    source_vector: int
+    target_vector: int
+    pack: int  # above 1, the items above are 4-byte words of this many smaller ones
+    source_stepped: bool  # the run has gaps between its items
+    target_stepped: bool
+    whole: bool  # no tile crosses an edge
+
+    def fit(self, problem: Problem) -> Schedule | None:
+        if not (found := _transpose_of(problem.walk)):
+            return None
+        (walk, down, across, outer), indexer, pack = found, problem.indexer, self.pack
+        height, width, read, written = (
+            n * pack for n in (self.height, self.width, self.source_vector, self.target_vector)
+        )
+        if not (
+            found.stepped == (self.source_stepped, self.target_stepped)
+            and found.fits(read, written)
+            and (pack == 1 or (problem.words and down[0].size % pack == 0))
+            and (not self.whole or found.rows % height == 0 == found.columns % width)
+        ):
+            return None
+
+        def locator(axes: list[Axis]) -> Locator:
+            return indexer.locator(merged(in_units(axes, read, written)))
+
+        row_tiles, column_tiles = ceil_div(found.rows, height), ceil_div(found.columns, width)
+        return problem.schedule(
+            self,
+            f"the source runs along {found.columns} items and the target along {found.rows} others",
+            Geometry(
+                Run(found.rows // written, indexer.divisor(row_tiles), locator(down), down[0].target),
+                Run(found.columns // read, indexer.divisor(column_tiles), locator(across), across[0].source),
+                locator(outer),
+            ),
+            row_tiles * column_tiles * prod(axis.size for axis in outer),
+            source=walk.source.packed(pack),
+            target=walk.target.packed(pack),
+            vectors=(self.source_vector, self.target_vector),
+        )._replace(origins=walk.origins)
+
+
+class _Transpose(NamedTuple):
+    walk: Walk
+    down: list[Axis]
+    across: list[Axis]
+    outer: list[Axis]
+
+    @property
+    def rows(self) -> int:
+        return prod(axis.size for axis in self.down)
+
+    @property
+    def columns(self) -> int:
+        return prod(axis.size for axis in self.across)
+
+    @property
+    def stepped(self) -> tuple[bool, bool]:
+        return self.across[0].source != 1, self.down[0].target != 1
+
+    def fits(self, read: int, written: int) -> bool:
+        walk, down, across, outer = self
+        source = walk.source.fits(read, [self.columns, *(axis.source for axis in down + outer)])
+        return source and walk.target.fits(written, [self.rows, *(axis.target for axis in across + outer)])
+
+
+def _transpose_of(walk: Walk) -> _Transpose | None:
+    fastest = min((axis for axis in walk.axes if axis.source), key=lambda axis: abs(axis.source), default=None)
+    if fastest is None or abs(walk.axes[0].source) <= abs(fastest.source) or not fastest.target:
+        return None
+    down, across, outer = _runs(walk, fastest)
+
+    # Reading a reversed run from its far end only negates a stride of the target, which is free.
+    for place, axis in enumerate(across):
+        if axis.source < 0:
+            walk, across[place] = walk.moved(axis, axis.size - 1), axis.reversed()
+    return _Transpose(walk, down, across, outer)
+
+
+def configs(problem: Problem) -> Iterator[Tiles]:
+    """None where most of each tile would be empty, as when both runs are short."""
+    return _configs(problem, least_fill=0.35 if problem.large else 0.1)
+
+
+def sparse_configs(problem: Problem) -> Iterator[Tiles]:
+    """For when the alternative is the general pattern."""
+    return _configs(problem, least_fill=0.1)
+
+
+def _configs(problem: Problem, least_fill: float) -> Iterator[Tiles]:
+    if not (found := _transpose_of(problem.walk)):
+        return
+    walk, task, down = found.walk, problem.task, found.down
+    source, target, rows, columns, stepped = walk.source, walk.target, found.rows, found.columns, found.stepped
+    terms = isinstance(task, Copy) and task.work and walk.tracks
+    problem = problem.doubled(-1 if terms and walk.item_bytes == 1 else problem.block_doublings)
+    # Every pair of widths is another compilation, so 4 bytes is offered only beside 16.
+    for source_bytes, target_bytes in ((16, 16), (16, 4), (4, 16), (16, 1), (1, 16), (1, 1)):
+        read = 1 if stepped[0] else max(source_bytes // source.element.size, 1)
+        written = 1 if stepped[1] else max(target_bytes // target.element.size, 1)
+        if found.fits(read, written):
+            break
+
+    # Narrow items would cross shared memory one at a time, so they are transposed as squares of words.
+    pack = problem.items_per_word if min(read, written) > 1 and down[0].size % problem.items_per_word == 0 else 1
+    aligned = read * source.element.size == VECTOR_BYTES == written * target.element.size
+    height, width = _tile_shape(problem, rows, columns, aligned)
+    row_tiles, column_tiles = ceil_div(rows, height), ceil_div(columns, width)
+    if rows * columns < least_fill * row_tiles * height * column_tiles * width:
+        return
+    whole = aligned and problem.large and rows % height == 0 == columns % width
+    yield Tiles(height // pack, width // pack, read // pack, written // pack, pack, *stepped, whole)
+
+
+def _runs(walk: Walk, fastest: Axis) -> tuple[list[Axis], list[Axis], list[Axis]]:
+    """The axes that run on in the target, those that run on in the source, and the rest."""
+    down, across = [walk.axes[0]], [fastest]
+    outer = list(walk.axes[1:])
+    outer.remove(fastest)
+    while True:
+        # The shorter run chooses first. One that is whole lines, or several, gains nothing from growing.
+        runs = [(down, "target", walk.target), (across, "source", walk.source)]
+        lengths = [prod(axis.size for axis in run) * side.element.size for run, _, side in runs]
+        for length, (run, name, _) in sorted(zip(lengths, runs, strict=True), key=lambda pair: pair[0]):
+            end = abs(getattr(run[-1], name)) * run[-1].size
+            following = next((axis for axis in outer if abs(getattr(axis, name)) == end), None)
+            if following and length < 4 * LINE_BYTES and length % LINE_BYTES:
+                run.append(following)
+                outer.remove(following)
+                break
+        else:
+            return down, across, outer
+
+
+def _tile_shape(problem: Problem, rows: int, columns: int, aligned: bool) -> tuple[int, int]:
+    """A line each way, brought to the tile's area along whichever side wastes fewer lanes at the edges."""
+    walk = problem.walk
+    area = _TILE_BYTES // walk.item_bytes // (1 if problem.large and aligned else 2)
+    area = problem.setting.scale(area if aligned else min(area, problem.most_single_items))
+    line_down, line_across = LINE_BYTES // walk.target.element.size, LINE_BYTES // walk.source.element.size
+    if not problem.large:
+        rows = columns = area
+
+    def badness(shape: tuple[int, int]) -> tuple[float, ...]:
+        height, width = shape
+        shortfall = max(min(line_down, rows) / height, min(line_across, columns) / width, 1)
+        padding = ceil_div(rows, height) * height * ceil_div(columns, width) * width / (rows * columns)
+        return shortfall, int(padding * 2), -height * width, padding > 1, height + width, width
+
+    areas = (area, area // 2) if problem.large and aligned else (area,)
+    shapes = [(2**power, size >> power) for size in areas for power in range(2, size.bit_length() - 2)]
+    return min(shapes, key=badness)

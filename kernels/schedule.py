@@ -1,0 +1,172 @@
+"""What an access pattern is asked, and what it answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
+
+from tritensor._layout.layout import Ints
+from tritensor._plan.tasks import Compare, Fingerprint, Task, moves_words
+from tritensor._plan.walk import VECTOR_BYTES, Side, Walk
+
+if TYPE_CHECKING:
+    from triton import JITFunction
+
+    from tritensor.kernels.lib.indices import Indexer
+
+# Run-time integers, in nested tuples.
+Nest: TypeAlias = "tuple[int | Nest, ...]"
+Item = TypeVar("Item")
+
+# These figures are estimates from how an H100 works. None has been timed on a GPU.
+MULTIPROCESSORS = 132
+LINE_BYTES = 128
+# Bytes read plus written by one block: four 16-byte vectors a thread each way.
+_BLOCK_TRAFFIC = 16384
+# Below this a call is bound by the host, and a closer fit is not worth another compilation.
+_LARGE_TRAFFIC = 4 * 2**20
+
+
+class Setting(NamedTuple):
+    """What tuning may change."""
+
+    warps: int = 4
+    doublings: int = 0  # of each thread's share of a block; negative for halvings
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    def scale(self, default: int) -> int:
+        """A count for one block, given what it is at the default setting."""
+        return max(int(default * self.warps / 4 * 2.0**self.doublings), 1)
+
+
+DEFAULT_SETTING = Setting()
+SETTINGS = (DEFAULT_SETTING, Setting(4, -1), Setting(4, 1), Setting(8, -1), Setting(8, 0))
+
+
+class Pattern(ABC):
+    """An access pattern. Each is a frozen dataclass, whose instances are its compile-time configurations."""
+
+    kernel: ClassVar["JITFunction"]
+    # Pieces have this many rows, each of which lies in one thread. It is 1 where Triton chooses the threads.
+    lanes: int
+
+    @abstractmethod
+    def fit(self, problem: "Problem") -> "Schedule | None":
+        """The geometry of a walk under this configuration, or None if it cannot serve that walk."""
+
+    def runs_along(self, track: int) -> bool:
+        """Whether the offsets on a track are consecutive along each lane."""
+        return False
+
+
+class Problem(NamedTuple):
+    walk: Walk
+    task: Task
+    setting: Setting
+    indexer: "Indexer"
+    large: bool  # the whole call is, of which this walk may be a part
+    alone: bool = True  # otherwise other walks should share its configuration, so a close fit does not pay
+
+    @property
+    def words(self) -> bool:
+        """Whether items may be regrouped into wider or narrower ones without changing the result."""
+        return moves_words(self.walk, self.task)
+
+    @property
+    def lane_doublings(self) -> int:
+        """Blocks are sized for a copy. In `compare` and `fingerprint` even a narrow item takes several registers."""
+        return {1: -2, 2: -1}.get(self.walk.item_bytes, 0) if isinstance(self.task, Compare | Fingerprint) else 0
+
+    @property
+    def block_doublings(self) -> int:
+        """The same for a pattern with no lanes, where those tasks take more registers still."""
+        return self.lane_doublings - isinstance(self.task, Compare | Fingerprint)
+
+    def doubled(self, doublings: int) -> "Problem":
+        return self._replace(setting=self.setting._replace(doublings=self.setting.doublings + doublings))
+
+    def fills_the_card(self, block_items: int) -> bool:
+        """Whether there are so many blocks of this size that larger ones would still keep every multiprocessor busy."""
+        return ceil_div(self.walk.items, block_items) >= 4 * MULTIPROCESSORS
+
+    @property
+    def short_rows(self) -> bool:
+        """Rows that share their sectors with others, so that a larger block wastes fewer."""
+        return self.large and self.walk.axes[0].size * self.walk.source.element.size < LINE_BYTES // 2
+
+    @property
+    def items_per_word(self) -> int:
+        """How many items may travel as one 4-byte word."""
+        return max(4 // self.walk.item_bytes, 1) if self.words else 1
+
+    @property
+    def most_single_items(self) -> int:
+        """In a block whose items are loaded one by one: each takes registers for its value and its offset."""
+        return 4096 * 32 // self.indexer.bits
+
+    @property
+    def vector(self) -> int:
+        """Sized by the wider side, so that adjacent lanes touch adjacent addresses on both."""
+        return VECTOR_BYTES // self.walk.item_bytes
+
+    def lanes(self, items_per_lane: int, *, halved: bool = False) -> int:
+        """Lanes in a block: from one to eight a thread."""
+        traffic = _BLOCK_TRAFFIC // 2 if halved else _BLOCK_TRAFFIC
+        wanted = power_of_two(ceil_div(traffic, items_per_lane * self.walk.pair_bytes))
+        return max(self.setting.scale(min(max(wanted, 128), 1024)), self.setting.threads)
+
+    def schedule(
+        self,
+        config: Pattern,
+        reason: str,
+        geometry: Nest,
+        blocks: int,
+        source: Side | None = None,
+        target: Side | None = None,
+        vectors: tuple[int, int] = (1, 1),
+    ) -> "Schedule":
+        """Each pointer starts where the walk does, unless another start is given."""
+        walk = self.walk
+        sides = source or walk.source, target or walk.target
+        return Schedule(config, reason, geometry, blocks, *sides, vectors, walk.origins, self.indexer.bits)
+
+
+class Schedule(NamedTuple):
+    """What one access pattern needs to cover a walk."""
+
+    config: Pattern  # compile-time, so it holds no size that changes from step to step
+    reason: str
+    geometry: Nest
+    blocks: int
+    source: Side  # where each pointer starts
+    target: Side
+    vectors: tuple[int, int]  # each pointer is aligned to this many of its items
+    origins: Ints  # where each track starts
+    bits: int  # the width of every run-time integer
+
+    @property
+    def kernel(self) -> "JITFunction":
+        return type(self.config).kernel
+
+    @property
+    def pattern(self) -> str:
+        return str(self.kernel.__name__)
+
+
+def rebuilt(like: tuple[object, ...], items: Iterable[Item]) -> tuple[Item, ...]:
+    """The items in a tuple of the same class as `like`, so that a kernel can still read its fields by name."""
+    return tuple.__new__(type(like), items)  # type: ignore[return-value]
+
+
+def is_large(traffic: int) -> bool:
+    return traffic >= _LARGE_TRAFFIC
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
