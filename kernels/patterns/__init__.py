@@ -20,7 +20,6 @@ integers of their own size, and a pattern never knows what they mean.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import triton
 
@@ -86,8 +85,8 @@ def schedule_alike(
 
 
 @triton.constexpr_function
-def exchanged(config: general.General) -> Pattern:
-    return replace(config, exchanged=True)
+def exchanged(config: Pattern) -> Pattern:
+    return type(config)(**vars(config) | {"exchanged": True})
 
 
 def _best(problem: Problem) -> Schedule:
@@ -137,5 +136,5 @@ def _with_rank(axes: Locator, multiple: int) -> Locator:
     return axes._replace(carries=axes.carries + (idle,) * (-(len(axes.carries) + 1) % multiple))
 
 
-def _zeros(like: int | Nest) -> int | Nest:
+def _zeros(like: "int | Nest") -> "int | Nest":
     return rebuilt(like, map(_zeros, like)) if isinstance(like, tuple) else 0

@@ -149,7 +149,9 @@ def configs(problem: Problem) -> Iterator[Rows]:
     walk, task, row = problem.walk, problem.task, problem.walk.axes[0]
     if row.target != 1 or row.source not in _DIRECTIONS:
         return
-    for vector in (problem.vector, problem.vector // 2 or 1):
+    # Half vectors would be one more mix of signatures, where long rows can be shifted instead.
+    halves = problem.vector > 1 and (problem.alone or problem.vector < 4 or row.size < 2 * problem.vector)
+    for vector in (problem.vector, problem.vector // 2)[: 1 + halves]:
         step = row.source if vector > 1 else 1
         units = tuple(vector if _runs_in_vectors(walk, track, vector) else 1 for track in range(len(walk.tracks)))
         pack = problem.items_per_word if step < 0 else 1
