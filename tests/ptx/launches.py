@@ -9,9 +9,9 @@ from tests.ptx.machine import Machine
 from tests.ptx.memory import Span
 from tritensor._executors.base import KernelExecutor, as_arguments
 from tritensor._executors.selection import using
-from tritensor._plan.schedule import DEFAULT_SETTING
 from tritensor._triton.launch import launch_for
 from tritensor._triton.targets import compiled_for, has_native_float8, named_target
+from tritensor.kernels.schedule import DEFAULT_SETTING
 
 
 class Launch(NamedTuple):
