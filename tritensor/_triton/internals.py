@@ -113,7 +113,7 @@ def interpret_programs(
 
 def _typed(value: Any, name: Any) -> Any:
     if isinstance(value, tuple):
-        return rebuilt(value, map(_typed, value, name))
+        return rebuilt(name, map(_typed, value, name))
     dtype = tl.str_to_ty(name, None)
     return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
