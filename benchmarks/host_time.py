@@ -56,7 +56,9 @@ def calls() -> dict[str, Callable[[], object]]:
     found: dict[str, Callable[[], object]] = {}
     for workload in select("small"):
         case = workload.case()
-        x = torch.empty(case.span, dtype=getattr(torch, case.dtype)).as_strided(case.shape, case.strides)
+        x = torch.empty(case.inputs[0].span, dtype=getattr(torch, case.dtype)).as_strided(
+            case.shape, case.inputs[0].strides
+        )
         dtype = getattr(torch, case.out_dtype)
         found[workload.name] = partial(tt.flip, x, list(case.flips), dtype=dtype, memory_format=case.out_format)
     x = torch.empty(100, 100)

@@ -1,80 +1,96 @@
-"""A case is a workload reduced to a layout, in the terms that torch can express: forward strides, then a flip."""
+"""A case is a workload reduced to layouts, and the tritensor call that it stands for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 import tritensor as tt
-from tritensor._arrays.devices import CPU
-from tritensor._arrays.storage import FixedStorage
-from tritensor._layout import formats, views
-from tritensor._layout.arguments import as_int, as_ints, wrap_dim
-from tritensor._layout.indexing import indexed
-from tritensor._layout.layout import Ints, Layout, pack, reach
-from tritensor._plan.elements import ELEMENTS
+from tritensor._layout.layout import Ints
+from tritensor.perf.arrays import Strided
 
-TritensorCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+Op = Literal["copy", "flip_", "cat", "stack", "roll", "crop", "equal", "unequal", "compare", "fingerprint"]
 
+JOINS = ("cat", "stack")
+MOVES = ("copy", *JOINS, "roll", "crop")  # the ops that write a result
 TOLERANCES = {"rtol": 1e-5, "atol": 0.0}
 _SHORT_DIM = 16
-_VIEW_FORMS = (
-    '["permute", dims], ["flip", dims], ["reshape", shape], ["expand", shape] or ["slice", dim, start, stop, step]'
-)
+
+
+class TritensorCall(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Case:
-    op: str
-    shape: Ints
-    strides: Ints  # none is negative
-    offset: int
-    flips: Ints
-    dtype: str
-    out_dtype: str
-    out_format: str
-    channel_dim: int | None = None
+    op: Op
+    inputs: tuple[Strided, ...]
+    result: Strided  # in a comparison, the other side
+    out_format: str | None  # None where the call is given `out`
+    flips: Ints = ()  # the dims that the call reverses
     samples: bool = False
+    lengths: bool = False
+    scale: Ints | None = None  # the dims of the result that it varies along; none for a number
+    bias: Ints | None = None
+    dim: int = 0  # of a join
+    shifts: Ints = ()
+    axes: tuple[Ints, ...] = ()  # for each shift, the dims that count as its axis
+    starts: tuple[int | None, ...] = ()  # of a crop; all None where each sample has its own
 
     @property
-    def option_shapes(self) -> dict[str, Ints]:
-        """Of the `scale`, `bias` and `samples` that the call is given."""
-        shapes: dict[str, Ints] = {"samples": self.shape[:1]} if self.samples else {}
-        if self.channel_dim is not None:
-            size, *after = self.shape[self.channel_dim :]
-            shapes |= dict.fromkeys(("scale", "bias"), (size, *[1] * len(after)))
-        return shapes
+    def shape(self) -> Ints:
+        return self.result.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.inputs[0].dtype
+
+    @property
+    def out_dtype(self) -> str:
+        return self.result.dtype
+
+    @property
+    def window(self) -> Ints:
+        return self.shape[len(self.shape) - len(self.starts) :]
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it does more to its one input than a view and a cast can say."""
+        return self.samples or self.lengths or self.scale is not None or self.bias is not None
 
     @property
     def spares_temporaries(self) -> bool:
         """Whether peak memory is part of what this call is for."""
-        return bool(self.option_shapes) or self.op in ("flip_", "compare", "fingerprint")
-
-    @property
-    def span(self) -> int:
-        """Items in the buffer under the source."""
-        return self.offset + reach(self.shape, self.strides)[1] + 1
-
-    @property
-    def out_strides(self) -> Ints:
-        if self.out_format == formats.PRESERVE:
-            return formats.preserved_strides(self.shape, self.strides)
-        return formats.format_strides(self.shape, self.out_format)
+        return self.is_fused or self.op not in ("copy", "equal", "unequal")
 
     @property
     def traffic(self) -> int:
         """Distinct bytes read, plus bytes written or compared with."""
-        distinct = prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
-        other = 0 if self.op == "fingerprint" else prod(self.shape) * ELEMENTS[self.out_dtype].size
-        return distinct * ELEMENTS[self.dtype].size + other
+        read = [self._inside_window()] if self.op == "crop" else self.inputs
+        return sum(array.distinct_bytes for array in (*read, *[self.result] * (self.op != "fingerprint")))
+
+    def _inside_window(self) -> Strided:
+        (source,), outer = self.inputs, len(self.shape) - len(self.starts)
+        inside = (
+            min(size, whole) if start is None else max(min(start + size, whole) - max(start, 0), 0)
+            for start, size, whole in zip(self.starts, self.window, source.shape[outer:], strict=True)
+        )
+        shape = (*source.shape[:outer], *inside)
+        return source._replace(shape=shape) if prod(shape) else Strided(source.dtype, (0,), (1,))
 
     def resized(self, traffic: int) -> "Case":
         """The source's slowest dims change. A short one that is fast on either side shapes the pattern, and stays."""
-        case, dims = self, [dim for dim in range(len(self.shape)) if self.shape[dim] > 1]
-        for dim in sorted(dims, key=lambda dim: -self.strides[dim]):
-            slow = all(
-                strides[dim] >= min(1024, max(strides[k] for k in dims)) for strides in (self.strides, self.out_strides)
-            )
+        strides = list(max(self.inputs, key=lambda array: prod(array.shape)).strides)
+        if self.op == "stack":
+            strides.insert(self.dim, 0)
+        dims = [dim for dim, size in enumerate(self.shape) if size > 1 and (self.op, dim) != ("stack", self.dim)]
+        case = self
+        for dim in sorted(dims, key=lambda dim: -strides[dim]):
+            slow = all(side[dim] >= min(1024, max(side[k] for k in dims)) for side in (strides, self.result.strides))
             if self.shape[dim] <= _SHORT_DIM and not slow:
                 continue
             size = max(round(case.shape[dim] * traffic / case.traffic), 1 if slow else _SHORT_DIM)
@@ -83,72 +99,68 @@ class Case:
             case = case._with_size(dim, size)
             if case.traffic < 2 * traffic:
                 break
-        # A slice of the slowest dim would leave a long unused stretch in front. Its alignment is what matters.
-        return replace(case, offset=self.offset % 256)
+        return case
 
     def _with_size(self, dim: int, size: int) -> "Case":
-        """Slower dims close up, or make room."""
-        own, old = self.strides[dim], self.shape[dim]
-        strides = tuple(stride * size // old if stride > own > 0 else stride for stride in self.strides)
-        return replace(self, shape=(*self.shape[:dim], size, *self.shape[dim + 1 :]), strides=strides)
+        """With about this size in a dim of the result. The parts of a cat and the start of a crop keep their shares."""
+        old, own = self.shape[dim], dim - (self.op == "stack" and dim > self.dim)
+        inputs = tuple(array.with_size(own, max(array.shape[own] * size // old, 1)) for array in self.inputs)
+        if (self.op, dim) == ("cat", self.dim):
+            size = sum(array.shape[dim] for array in inputs)
+        starts = tuple(
+            start * size // old if start and k == dim else start
+            for k, start in enumerate(self.starts, len(self.shape) - len(self.starts))
+        )
+        return replace(self, inputs=inputs, result=self.result.with_size(dim, size), starts=starts)
 
-    def call(self, source: Any, other: Any, options: dict[str, Any]) -> TritensorCall:
-        """The function and its arguments. `other` is the second side of a comparison."""
-        if self.op == "copy":
-            return tt.flip, (source, self.flips), {"dtype": self.out_dtype, "memory_format": self.out_format, **options}
-        if self.op == "flip_":
-            return tt.flip_, (source, self.flips), {}
-        view = tt.wrap(source).flipped(self.flips) if self.flips else source
-        if self.op == "fingerprint":
-            return tt.fingerprint, (view,), {}
-        return (tt.compare, (view, other), TOLERANCES) if self.op == "compare" else (tt.equal, (view, other), {})
+    def draw_options(self) -> dict[str, Any]:
+        """Seeded values for the options that are data: NumPy arrays, or a number for a term that does not vary."""
+        generator, options = np.random.default_rng(0), dict[str, Any]()
+        # With these terms, every step is exact and stays in range.
+        for name, dims, values in (("scale", self.scale, (0.25, 0.5, 1)), ("bias", self.bias, range(1, 8))):
+            if dims:
+                shape = [size if dim in dims else 1 for dim, size in enumerate(self.shape)][min(dims) :]
+                options[name] = generator.choice(np.array(values, np.float32), shape)
+            elif dims is not None:
+                options[name] = float(values[1])
+        if self.samples:
+            options["samples"] = generator.permutation(self.shape[0]) % 2 == 0
+        if self.lengths:
+            steps = self.shape[self.flips[0]]
+            options["lengths"] = generator.integers(steps // 2, steps, self.shape[0], endpoint=True)
+        if None in self.starts:
+            room = np.subtract(self.inputs[0].shape[-len(self.starts) :], self.window)
+            shape = [self.shape[0], len(room)]
+            options["starts"] = generator.integers(room.clip(max=0), room.clip(min=0), shape, endpoint=True)
+        return options
+
+    def call(self, inputs: Sequence[Any], other: Any, options: dict[str, Any]) -> TritensorCall:
+        """Over arrays with forward strides. `other` is `out`, or the second side of a comparison."""
+        inputs, other = list(map(Strided.turned, self.inputs, inputs)), self.result.turned(other)
+        x, options = inputs[0], dict(options)
+        if self.op in MOVES:
+            options |= (
+                {"dtype": self.out_dtype, "memory_format": self.out_format} if self.out_format else {"out": other}
+            )
+        match self.op:
+            case "copy" | "flip_":
+                return TritensorCall(tt.flip if self.op == "copy" else tt.flip_, (x, self.flips), options)
+            case "cat" | "stack":
+                return TritensorCall(tt.cat if self.op == "cat" else tt.stack, (inputs, self.dim), options)
+            case "roll":
+                dims = tuple(axis if len(axis) > 1 else axis[0] for axis in self.axes)
+                return TritensorCall(tt.roll, (x, self.shifts, dims), options)
+            case "crop":
+                starts = options.pop("starts", self.starts)
+                return TritensorCall(tt.crop, (x, starts, self.window), {"flip": self.flips, **options})
+            case "equal" | "unequal":
+                return TritensorCall(tt.equal, (x, other), {})
+            case "compare":
+                return TritensorCall(tt.compare, (x, other), TOLERANCES)
+            case "fingerprint":
+                return TritensorCall(tt.fingerprint, (x,), {})
 
     def dry_call(self) -> TritensorCall:
-        """Over made-up addresses: only for executors that move no data."""
-        options = {
-            name: tt.empty(shape, dtype="bool" if name == "samples" else "float32")
-            for name, shape in self.option_shapes.items()
-        }
-        source = _unbacked(2**60, self.dtype, Layout(self.shape, self.strides, self.offset))
-        return self.call(source, _unbacked(2**62, self.out_dtype, Layout(self.shape, self.out_strides)), options)
-
-
-def _unbacked(address: int, dtype: str, layout: Layout) -> tt.Tensor:
-    return tt.Tensor._over(FixedStorage(None, CPU, True, address, 2**60), ELEMENTS[dtype], pack(*layout))
-
-
-def case_of(op: str, layout: Layout, dtype: str, out_dtype: str, out_format: str) -> Case:
-    flips = tuple(dim for dim, stride in enumerate(layout.strides) if stride < 0 and layout.shape[dim] > 1)
-    shape, strides, offset = views.flipped(layout, flips)
-    return Case(op, shape, tuple(map(abs, strides)), offset, flips, dtype, out_dtype, out_format)
-
-
-def layout_after(shape: Sequence[int], steps: Sequence[Sequence[Any]]) -> Layout:
-    layout = Layout(tuple(shape), formats.format_strides(tuple(shape), formats.CONTIGUOUS))
-    for place, step in enumerate(steps, 1):
-        try:
-            layout = _apply(layout, step)
-            if 0 in layout.shape:
-                raise ValueError("it leaves no elements")
-        except (IndexError, TypeError, ValueError) as error:
-            raise ValueError(f"view {place}, {step}: {error}") from None
-    return layout
-
-
-def _apply(layout: Layout, step: Sequence[Any]) -> Layout:
-    match step:
-        case ["permute", dims]:
-            return views.permute(layout, as_ints(dims, "dims"))
-        case ["flip", dims]:
-            return views.flipped(layout, as_ints(dims, "dims"))
-        case ["expand", sizes]:
-            return views.expand(layout, as_ints(sizes, "sizes"))
-        case ["reshape", sizes]:
-            reshaped = views.reshaped(layout, views.infer_shape(as_ints(sizes, "shape"), prod(layout.shape)))
-            if reshaped is None:
-                raise ValueError("after the views before it this would be a copy; reshape earlier")
-            return reshaped
-        case ["slice", dim, *bounds] if len(bounds) in (2, 3):
-            before = (slice(None),) * wrap_dim(as_int(dim, "dim"), len(layout.shape))
-            return indexed(layout, (*before, slice(*bounds)))
-    raise ValueError(f"a view is {_VIEW_FORMS}")
+        """The inputs and `out` are at made-up addresses, so it is only for executors that move no data."""
+        inputs = [array.unbacked(2**60 + place * 2**46) for place, array in enumerate(self.inputs)]
+        return self.call(inputs, self.result.unbacked(2**62), self.draw_options())

@@ -5,8 +5,8 @@ from subprocess import CalledProcessError
 from typing import TYPE_CHECKING
 
 import tritensor as tt
+from tritensor.perf.schema import Workload
 from tritensor.perf.sweeping import Record, describe_failure
-from tritensor.perf.workloads import Workload
 
 if TYPE_CHECKING:
     from tritensor._triton.report import CompiledLaunch

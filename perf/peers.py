@@ -6,7 +6,8 @@ from typing import Any
 
 import tritensor as tt
 from tritensor._optional import require
-from tritensor.perf.cases import TOLERANCES, Case
+from tritensor.perf import eager
+from tritensor.perf.cases import MOVES, TOLERANCES, Case
 from tritensor.perf.clocks import Call
 from tritensor.perf.trials import Trial
 
@@ -19,6 +20,10 @@ PEERS = {
     "assert_close": ("assert_close", "torch"),
     "cupy": ("CuPy", "cupy"),
 }
+_TORCH_FORMATS: dict[str | None, str] = {"contiguous": "contiguous_format", "preserve": "preserve_format"}
+
+# Takes a trial's inputs, its `other` and its eager options.
+Function = Callable[[list[Any], Any, dict[str, Any]], Any]
 
 
 def peer_call(name: str, trial: Trial) -> Call | None:
@@ -28,61 +33,70 @@ def peer_call(name: str, trial: Trial) -> Call | None:
         return trial.plain_copy()
     if (name == "assert_close" and case.op != "compare") or (case.op == "fingerprint" and name != "torch"):
         return None
-    arrays = {"x": trial.source, "other": trial.expected, **trial.broadcast_options}
-    if name in ("numpy", "cupy"):
-        return _array_call(case, library, **{key: trial.as_array(x, library) for key, x in arrays.items()})
-    function = _torch_function(case, library, name)
+    is_torch = PEERS[name][1] == "torch"
+    function = _torch_function(case, library, name) if is_torch else _array_function(case, library)
     if name == "compile":
         # Every case compiles the same code object, and after a few Dynamo would silently run it eagerly.
         library.compiler.reset()
         function = library.compile(function, dynamic=False, fullgraph=True)
-    call = partial(function, **{key: tt.wrap(x).torch() for key, x in arrays.items()})
+
+    def adopt(x: Any) -> Any:
+        if isinstance(x, float | list):
+            return x
+        return tt.wrap(x).torch() if is_torch else trial.as_array(x, library)
+
+    options = {key: adopt(x) for key, x in trial.eager_options.items()}
+    call = partial(function, list(map(adopt, trial.inputs)), adopt(trial.other), options)
     # As with tritensor's own call, the answer must reach the host.
-    return call if case.op in ("copy", "flip_") else lambda: _on_host(call())
+    return call if case.op in (*MOVES, "flip_") else lambda: _on_host(call())
 
 
 def _on_host(answer: Any) -> Any:
     return answer.item() if hasattr(answer, "item") else answer
 
 
-def _array_call(
-    case: Case, library: Any, x: Any, other: Any, scale: Any = None, bias: Any = None, samples: Any = None
-) -> Call:
-    view = library.flip(x, case.flips)
+def _array_function(case: Case, library: Any) -> Function:
+    allocates = eager.allocates(case)
 
-    def copy() -> None:
-        y = view if samples is None else library.where(samples, view, x)
-        if scale is not None:
-            y = y * scale
-            y += bias
-        library.copyto(library.empty_like(other), y, casting="unsafe")
-
-    if case.op in ("copy", "flip_"):
-        return copy if case.op == "copy" else lambda: library.copyto(x, view)
-    compare = partial(library.allclose, **TOLERANCES) if case.op == "compare" else library.array_equal
-    return lambda: bool(compare(view, other))
-
-
-def _torch_function(case: Case, torch: Any, peer: str) -> Callable[..., Any]:
-    dtype, memory_format = getattr(torch, case.out_dtype), getattr(torch, case.out_format, None)
-    if not isinstance(memory_format, torch.memory_format):
-        memory_format = getattr(torch, f"{case.out_format}_format")
-
-    def copy(x: Any, other: Any, scale: Any = None, bias: Any = None, samples: Any = None) -> Any:
-        y = x.flip(case.flips) if case.flips else x
-        y = y if samples is None else torch.where(samples, y, x)
-        y = y if scale is None else (y * scale).add_(bias)
-        y = y.to(dtype, memory_format=memory_format, copy=y is x)
-        return y if case.out_format == "preserve" else y.contiguous(memory_format=memory_format)
-
-    def reduce(x: Any, other: Any) -> Any:
-        x = x.flip(case.flips) if case.flips else x
-        if case.op == "fingerprint":
-            return torch.hash_tensor(x)
-        if peer == "compile":
-            return (torch.isclose(x, other, **TOLERANCES) if case.op == "compare" else x == other).all()
+    def function(inputs: list[Any], other: Any, options: dict[str, Any]) -> Any:
+        y = eager.chain(case, library, inputs, options)
         if case.op == "compare":
-            return (torch.allclose if peer == "torch" else torch.testing.assert_close)(x, other, **TOLERANCES)
-        return torch.equal(x, other)
+            return library.allclose(y, other, **TOLERANCES)
+        if case.op in ("equal", "unequal"):
+            return library.array_equal(y, other)
+        if case.op == "flip_":
+            out = inputs[0]
+        elif not case.out_format:
+            out = other
+        elif allocates and (y.dtype, y.strides) == (other.dtype, other.strides):
+            return y
+        else:
+            out = library.empty_like(other)
+        library.copyto(out, y, casting="unsafe")
+        return out
 
-    return {"copy": copy, "flip_": lambda x, other: x.copy_(x.flip(case.flips))}.get(case.op, reduce)
+    return function
+
+
+def _torch_function(case: Case, torch: Any, peer: str) -> Function:
+    dtype, memory_format = getattr(torch, case.out_dtype), _TORCH_FORMATS.get(case.out_format, case.out_format)
+    allocates = eager.allocates(case) or bool(case.flips or case.inputs[0].flips)
+
+    def function(inputs: list[Any], other: Any, options: dict[str, Any]) -> Any:
+        y = eager.chain(case, torch, inputs, options)
+        if case.op == "fingerprint":
+            return torch.hash_tensor(y)
+        if case.op == "flip_":
+            return inputs[0].copy_(y)
+        if case.op in MOVES and not memory_format:
+            return other.copy_(y)
+        if case.op in MOVES:
+            y = y.to(dtype, memory_format=getattr(torch, memory_format), copy=not allocates)
+            return y if case.out_format == "preserve" else y.contiguous(memory_format=getattr(torch, memory_format))
+        if peer == "compile":
+            return (torch.isclose(y, other, **TOLERANCES) if case.op == "compare" else y == other).all()
+        if case.op == "compare":
+            return (torch.allclose if peer == "torch" else torch.testing.assert_close)(y, other, **TOLERANCES)
+        return torch.equal(y, other)
+
+    return function

@@ -4,6 +4,7 @@ import io
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -59,7 +60,10 @@ def _bars(records: list[Record], column: str, unit: str) -> Figure:
         style = {"fmt": _MARKERS[peer], "color": _COLOURS[peer], "markersize": 10 if peer == "copy" else 4}
         axes.errorbar(speeds, rows, xerr=whiskers, elinewidth=0.7, label=PEER_TITLES[peer], **style)  # type: ignore[arg-type]
     axes.set_yticks(rows, [label[:70] for label, _ in ranked], fontsize=8)
-    axes.set(xlabel=f"{unit} (whiskers span the interquartile range)", xlim=(0, None), ylim=(len(rows) - 0.4, -0.6))
+    # One noisy timing's whisker should not squash the rest.
+    fastest = np.nanmax([_speeds(records, column, peer)[0] for peer in (None, *peers_in(records))])
+    axes.set(xlim=(0, 1.1 * fastest), ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xlabel(f"{unit} (a whisker is as wide as the interquartile range)")
     axes.grid(axis="x", alpha=0.3)
     figure.legend(loc="outside lower center", ncols=6, frameon=False)
     return figure

@@ -9,7 +9,8 @@ from tritensor.perf.cases import Case
 from tritensor.perf.clocks import time_calls
 from tritensor.perf.machines import Machine, machine_for
 from tritensor.perf.peers import PEERS, peer_call
-from tritensor.perf.workloads import Source, Workload, select
+from tritensor.perf.schema import Workload
+from tritensor.perf.workloads import Source, select
 
 Record = dict[str, Any]
 Run = tuple[Workload, Case]

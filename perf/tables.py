@@ -1,6 +1,7 @@
 """Records as tables for a terminal."""
 
 from collections import Counter
+from itertools import groupby
 from statistics import geometric_mean
 
 from rich import box
@@ -9,8 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tritensor.perf.peers import PEERS
+from tritensor.perf.schema import Workload
 from tritensor.perf.sweeping import Record
-from tritensor.perf.workloads import Workload
 
 PEER_TITLES = {peer: title for peer, (title, _) in PEERS.items()}
 
@@ -78,14 +79,14 @@ def tuning_table(records: list[Record]) -> Table:
 
 
 def workload_table(workloads: list[Workload]) -> Table:
-    table = _table("group", "op", "shape", "dtype", "read and\nwritten")
-    for workload in workloads:
-        case = workload.case()
-        dtypes = " to ".join(dict.fromkeys([case.dtype, case.out_dtype]))
-        shape = "x".join(map(str, case.shape))
-        table.add_row(Text(workload.name), Text(workload.group), case.op, shape, dtypes, decimal(case.traffic))
-    for column in table.columns:
-        column.overflow = "fold"
+    table = _table("op", "result", "traffic")
+    for group, members in groupby(workloads, lambda workload: workload.group):
+        table.add_row(Text(group), style="bold")
+        for workload in members:
+            case = workload.case()
+            result = f"{'x'.join(map(str, case.shape))} {case.out_dtype}"
+            table.add_row(Text(workload.name), case.op, result, decimal(case.traffic))
+        table.add_section()
     return table
 
 

@@ -1,20 +1,21 @@
 """A trial holds one case's arrays, and checks tritensor's result on them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
 
 import tritensor as tt
 from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._layout.layout import Ints
 from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
-from tritensor.perf.cases import Case
+from tritensor.perf import eager
+from tritensor.perf.arrays import Strided
+from tritensor.perf.cases import MOVES, Case
 from tritensor.perf.clocks import Call
 
 # Whole numbers below this are in range for every dtype, so every library casts them alike.
@@ -22,40 +23,30 @@ _VALUES = 100
 
 
 class Trial(ABC):
-    """`source` is the view before its flips, and `expected` is the result, made without tritensor.
+    """`expected` is the result, made without tritensor; in a comparison it is the other side.
 
-    In a comparison, `expected` is the other side.
+    `other` is what a call gets beside its inputs: that side, or an `out`. Every array here has forward strides.
     """
 
-    source: Any
-    expected: Any
-
-    def __init__(self, case: Case, adopt: Any) -> None:
-        """`adopt` turns a NumPy array into one of this trial's kind."""
-        self.case, generator = case, np.random.default_rng(0)
-        draws: dict[str, Callable[[Ints], Any]] = {
-            "samples": lambda shape: generator.permutation(shape[0]) % 2 == 0,
-            # With these, every step is exact and stays in range.
-            "scale": lambda shape: generator.choice(np.array([0.25, 0.5, 1], np.float32), shape),
-            "bias": lambda shape: generator.integers(0, 8, shape).astype(np.float32),
-        }
-        self.options = {name: adopt(draws[name](shape)) for name, shape in case.option_shapes.items()}
-        self.broadcast_options = dict(self.options)
-        if case.samples:
-            self.broadcast_options["samples"] = self.options["samples"].reshape(-1, *[1] * (len(case.shape) - 1))
-
-    def _finish(self, values: Any, flipped: Any, where: Any, on_host: Any) -> None:
-        """Fills `expected`, given the source's values as float32."""
-        options = self.broadcast_options
-        values = where(options["samples"], flipped, values) if "samples" in options else flipped
-        self.expected[...] = values * options["scale"] + options["bias"] if "scale" in options else values
-        if self.case.op == "unequal":
-            self._toggle((0,) * len(self.case.shape))
+    def __init__(self, case: Case, library: Any) -> None:
+        self.case, self._library, drawn = case, library, case.draw_options()
+        self.options, self.eager_options = self._adopted(drawn), self._adopted(eager.prepared(case, drawn))
+        buffers = [self._cast(self._numbers(array.span), array.dtype) for array in case.inputs]
+        self.inputs = list(map(self._view, buffers, case.inputs))
+        # In float32, because torch cannot flip every dtype.
+        values = [self._view(self._cast(buffers[k].real, "float32"), array) for k, array in enumerate(case.inputs)]
+        self._expected_buffer = self._empty(case.result)
+        self.other = self.expected = self._view(self._expected_buffer, case.result)
+        self.expected[...] = eager.chain(case, library, values, self.eager_options)
+        if case.op in MOVES and not case.out_format:
+            self.other = self._view(self._empty(case.result), case.result)
+        if case.op == "unequal":
+            self._toggle((0,) * len(case.shape))
         # The NumPy path's, of a packed copy.
-        self._fingerprint = tt.fingerprint(on_host(self.expected)) if self.case.op == "fingerprint" else None
+        self._fingerprint = tt.fingerprint(self._on_host(self.expected)) if case.op == "fingerprint" else None
 
     def ours(self) -> Call:
-        function, arguments, options = self.case.call(self.source, self.expected, self.options)
+        function, arguments, options = self.case.call(self.inputs, self.other, self.options)
         return partial(function, *arguments, **options)
 
     def check(self) -> bool:
@@ -67,17 +58,21 @@ class Trial(ABC):
             return self.ours()() is False
         if case.op in ("equal", "compare"):
             return bool(self.ours()()) and self._notices_a_difference()
-        result = tt.empty_like(self.expected)
+        # Every bit starts wrong, so a skipped element shows, and so does a write to a gap between elements.
+        wanted, found = self._empty(case.result), self._empty(case.result)
+        self._bytes(wanted)[:] = self._bytes(found)[:] = ~self._bytes(self._expected_buffer)
+        self._view(wanted, case.result)[...] = self.expected
+        out = self._view(found, case.result)
         if case.op == "flip_":
             before = tt.empty_like(self.expected)
-            before[...] = self.source
-            result[...] = self.ours()()
-            self.source[...] = before
+            before[...] = self.inputs[0]
+            self.ours()()
+            out[...] = self.inputs[0]
+            self.inputs[0][...] = before
         else:
-            # Fresh memory often still holds the last right answer, which would hide a kernel that skips elements.
-            self._bytes(result)[:] = ~self._bytes(self.expected)
-            tt.flip(self.source, case.flips, out=result, **self.options)
-        return self._same(result)
+            function, arguments, options = replace(case, out_format=None).call(self.inputs, out, self.options)
+            function(*arguments, **options)
+        return bool((self._bytes(found) == self._bytes(wanted)).all())
 
     def _notices_a_difference(self) -> bool:
         last = tuple(size - 1 for size in self.case.shape)
@@ -86,18 +81,46 @@ class Trial(ABC):
         self._toggle(last)
         return (answer.mismatches, answer.first_index) == (1, last) if isinstance(answer, tt.Comparison) else not answer
 
-    def _toggle(self, index: tuple[int, ...]) -> None:
+    def _toggle(self, index: Ints) -> None:
         """Changes one element of `expected` by a bit that every comparison sees, or changes it back."""
-        element = ELEMENTS[self.case.out_dtype]
+        result, element = self.case.result, ELEMENTS[self.case.out_dtype]
+        stored = [result.shape[dim] - 1 - at if dim in result.flips else at for dim, at in enumerate(index)]
+        item = result.offset + sum(at * stride for at, stride in zip(stored, result.strides, strict=True))
         place, bit = (element.part.size - 1, 0x20) if element.has_nan else (0, 1)
-        self._bytes(self.expected[(*index, None)])[place] ^= bit
+        self._bytes(self._expected_buffer)[item * element.size + place] ^= bit
+
+    def _numbers(self, count: int) -> Any:
+        """In a comparison, they survive a cast between the two dtypes, so that the two sides are equal."""
+        case = self.case
+        if case.op in MOVES or case.dtype == case.out_dtype:
+            return self._random(_VALUES, count)
+        return self._random(2 if "bool" in (case.dtype, case.out_dtype) else 8, count)
+
+    def _adopted(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._adopt(x) if isinstance(x, np.ndarray) else x for name, x in options.items()}
 
     @abstractmethod
-    def _bytes(self, dense: Any) -> Any:
-        """A flat view of the bytes of a dense array, in memory order."""
+    def _adopt(self, array: Any) -> Any:
+        """A NumPy array as one of this trial's kind."""
 
     @abstractmethod
-    def _same(self, result: Any) -> bool: ...
+    def _on_host(self, x: Any) -> Any: ...
+
+    @abstractmethod
+    def _random(self, limit: int, count: int) -> Any: ...
+
+    @abstractmethod
+    def _cast(self, buffer: Any, dtype: str) -> Any: ...
+
+    @abstractmethod
+    def _empty(self, array: Strided) -> Any:
+        """A flat buffer that can hold it."""
+
+    @abstractmethod
+    def _view(self, buffer: Any, array: Strided) -> Any: ...
+
+    def _bytes(self, buffer: Any) -> Any:
+        return buffer.view(self._library.uint8)
 
     @abstractmethod
     def plain_copy(self) -> Call: ...
@@ -108,23 +131,27 @@ class Trial(ABC):
 
 class HostTrial(Trial):
     def __init__(self, case: Case) -> None:
-        super().__init__(case, np.asarray)
-        numbers = np.random.default_rng(0).integers(0, _VALUES, case.span, np.uint8)
-        if case.op != "copy":
-            numbers = _exact_in_both(numbers, case)
-        buffer = numbers.astype(NUMPY_DTYPES[case.dtype])
-        self.source = _strided(buffer[case.offset :], case.shape, case.strides)
-        self.expected = _strided(
-            np.empty(np.prod(case.shape, dtype=int), NUMPY_DTYPES[case.out_dtype]), case.shape, case.out_strides
-        )
-        values = _strided(buffer[case.offset :].real.astype(np.float32), case.shape, case.strides)
-        self._finish(values, np.flip(values, case.flips), np.where, np.asarray)
+        self._generator = np.random.default_rng(0)
+        super().__init__(case, np)
 
-    def _bytes(self, dense: Any) -> Any:
-        return dense.ravel("K").view(np.uint8)
+    def _adopt(self, array: Any) -> Any:
+        return array
 
-    def _same(self, result: Any) -> bool:
-        return np.array_equal(self._bytes(result), self._bytes(self.expected))
+    _on_host = _adopt
+
+    def _random(self, limit: int, count: int) -> Any:
+        return self._generator.integers(0, limit, count, np.uint8)
+
+    def _cast(self, buffer: Any, dtype: str) -> Any:
+        return buffer.astype(NUMPY_DTYPES[dtype], copy=False)
+
+    def _empty(self, array: Strided) -> Any:
+        return np.empty(array.span, NUMPY_DTYPES[array.dtype])
+
+    def _view(self, buffer: Any, array: Strided) -> Any:
+        # `as_strided` does not know the narrow floats, so they pass through it as plain words.
+        words = buffer[array.offset :].view(f"V{buffer.itemsize}")
+        return as_strided(words, array.shape, [stride * buffer.itemsize for stride in array.strides]).view(buffer.dtype)
 
     def plain_copy(self) -> Call:
         return np.ones(self.case.traffic // 2, np.uint8).copy
@@ -138,38 +165,31 @@ class TorchTrial(Trial):
 
     def __init__(self, case: Case, device: str) -> None:
         torch = require("torch")
-        super().__init__(case, partial(torch.tensor, device=device))
-        generator = torch.Generator(device).manual_seed(0)
-        numbers = torch.randint(_VALUES, (case.span,), generator=generator, dtype=torch.uint8, device=device)
-        if case.op != "copy":
-            numbers = _exact_in_both(numbers, case)
-        dtype, out_dtype = getattr(torch, case.dtype), getattr(torch, case.out_dtype)
-        self.source = numbers.to(dtype).as_strided(case.shape, case.strides, case.offset)
-        self.expected = torch.empty_strided(case.shape, case.out_strides, dtype=out_dtype, device=device)
-        # torch cannot flip every dtype.
-        values = numbers.to(dtype).real.float().as_strided(case.shape, case.strides, case.offset)
-        self._finish(values, values.flip(case.flips), torch.where, torch.Tensor.cpu)
+        self._device, self._generator = device, torch.Generator(device).manual_seed(0)
+        super().__init__(case, torch)
 
-    def _bytes(self, dense: Any) -> Any:
-        return dense.as_strided((dense.numel(),), (1,)).view(require("torch").uint8)
+    def _adopt(self, array: Any) -> Any:
+        return self._library.tensor(array, device=self._device)
 
-    def _same(self, result: Any) -> bool:
-        return bool(self._bytes(result).equal(self._bytes(self.expected)))
+    def _on_host(self, x: Any) -> Any:
+        return x.cpu()
+
+    def _random(self, limit: int, count: int) -> Any:
+        torch = self._library
+        return torch.randint(limit, (count,), generator=self._generator, dtype=torch.uint8, device=self._device)
+
+    def _cast(self, buffer: Any, dtype: str) -> Any:
+        return buffer.to(getattr(self._library, dtype)).contiguous()
+
+    def _empty(self, array: Strided) -> Any:
+        return self._library.empty(array.span, dtype=getattr(self._library, array.dtype), device=self._device)
+
+    def _view(self, buffer: Any, array: Strided) -> Any:
+        return buffer.as_strided(array.shape, array.strides, array.offset)
 
     def plain_copy(self) -> Call:
-        call: Call = self.source.new_ones(self.case.traffic // 2, dtype=require("torch").uint8).clone
+        call: Call = self.inputs[0].new_ones(self.case.traffic // 2, dtype=self._library.uint8).clone
         return call
 
     def as_array(self, x: Any, library: Any) -> Any:
         return library.from_dlpack(x)
-
-
-def _exact_in_both(numbers: Any, case: Case) -> Any:
-    """Values that survive a cast between the two dtypes, so that the two sides are equal."""
-    dtypes = case.dtype + case.out_dtype
-    return numbers if case.dtype == case.out_dtype else numbers % (2 if "bool" in dtypes else 8)
-
-
-def _strided(buffer: NDArray[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> NDArray[Any]:
-    words = buffer.view(f"V{buffer.itemsize}")
-    return as_strided(words, shape, [stride * buffer.itemsize for stride in strides]).view(buffer.dtype)

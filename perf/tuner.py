@@ -12,8 +12,9 @@ from tritensor._executors.selection import using
 from tritensor.kernels.schedule import DEFAULT_SETTING, SETTINGS, Setting
 from tritensor.perf.clocks import Call, time_calls
 from tritensor.perf.machines import Machine, machine_for
+from tritensor.perf.schema import Workload
 from tritensor.perf.sweeping import Record, describe_failure
-from tritensor.perf.workloads import Source, Workload, select
+from tritensor.perf.workloads import Source, select
 
 # A setting must beat the default by more than the noise in a timing.
 _LEAST_GAIN = 1.01

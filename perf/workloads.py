@@ -1,137 +1,26 @@
-"""Workloads: what they are, and reading them from the package, a file or Python."""
+"""Choosing workloads, and reading them from the package, a file or Python."""
 
 import json
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any
 
-import numpy as np
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictBool,
-    StrictInt,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import ValidationError
 
-from tritensor._arrays.dtypes import as_element
 from tritensor._files import TooLarge, read_at_most
-from tritensor._layout import formats
-from tritensor._layout.layout import MAX_RANK, check_shape
-from tritensor._plan.elements import ELEMENTS, check_cast, promote
-from tritensor.perf.cases import Case, case_of, layout_after
+from tritensor.perf.schema import FieldError, Workload
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOST_FILE_BYTES = 8 * 2**20
 _LONGEST_MESSAGE = 600
 GROUPS = ("basic", "real", "small", "equal", "fused", "compare")
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
-
-
-def _dtype_name(dtype: Any) -> str:
-    try:
-        return as_element(dtype).name
-    except TypeError as error:
-        raise ValueError(str(error)) from None
-
-
-def _plain_int(size: Any) -> Any:
-    return int(size) if isinstance(size, np.integer) else size
-
-
-Dtype = Annotated[str, BeforeValidator(_dtype_name)]
-
-
-class Workload(BaseModel):
-    """A contiguous array, views applied to it in order, and what is done with the last view."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    name: str = Field(min_length=1)
-    group: str = "custom"
-    op: Literal["copy", "flip_", "equal", "unequal", "compare", "fingerprint"] = "copy"
-    shape: list[Annotated[StrictInt, Field(gt=0), BeforeValidator(_plain_int)]] = Field(max_length=MAX_RANK)
-    dtype: Dtype
-    views: list[list[Any]] = Field(default=[], max_length=1000, validate_default=True)
-    out_dtype: Dtype
-    out_format: Annotated[str, BeforeValidator(formats.as_format)] = "contiguous"
-    channel_dim: StrictInt | None = None  # a scale and a bias vary along this dim of the result
-    samples: StrictBool = False  # only half of the samples are flipped
-    pattern_from: str = ""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _default_out_dtype(cls, row: Any) -> Any:
-        return {"out_dtype": row["dtype"], **row} if isinstance(row, Mapping) and "dtype" in row else row
-
-    @field_validator("shape")
-    @classmethod
-    def _shape_fits(cls, shape: list[int]) -> list[int]:
-        check_shape(tuple(shape))
-        return shape
-
-    @field_validator("views")
-    @classmethod
-    def _views_apply(cls, views: list[list[Any]], info: ValidationInfo) -> list[list[Any]]:
-        if "shape" in info.data:
-            layout_after(info.data["shape"], views)
-        return views
-
-    @field_validator("out_dtype")
-    @classmethod
-    def _dtypes_meet(cls, name: str, info: ValidationInfo) -> str:
-        op, dtype = info.data.get("op"), info.data.get("dtype")
-        if op in ("flip_", "fingerprint") and dtype not in (name, None):
-            raise ValueError(f"op {op!r} casts nothing; leave this field out")
-        if op in ("copy", "equal", "unequal") and dtype:
-            try:
-                (check_cast if op == "copy" else promote)(ELEMENTS[dtype], ELEMENTS[name])
-            except TypeError as error:
-                raise ValueError(str(error)) from None
-        return name
-
-    @field_validator("out_format")
-    @classmethod
-    def _format_fits(cls, name: str, info: ValidationInfo) -> str:
-        if name != formats.PRESERVE and {"shape", "views"} <= info.data.keys():
-            formats.check_format(layout_after(info.data["shape"], info.data["views"]).shape, name)
-        return name
-
-    @field_validator("channel_dim", "samples")
-    @classmethod
-    def _fusion_fits(cls, value: Any, info: ValidationInfo) -> Any:
-        if value is None or value is False or not {"op", "shape", "views", "out_dtype"} <= info.data.keys():
-            return value
-        if info.data["op"] != "copy":
-            raise ValueError(f"it applies to op 'copy', not {info.data['op']!r}")
-        shape, strides, _ = layout_after(info.data["shape"], info.data["views"])
-        if value is True and (not shape or strides[0] < 0):
-            raise ValueError("it chooses along dim 0, which must exist and not be flipped")
-        if value is not True and not -len(shape) <= value < len(shape):
-            raise ValueError(f"the result has shape {shape}, and no dim {value}")
-        if value is not True and "complex" in info.data["out_dtype"]:
-            raise ValueError(f"scale and bias do not apply to {info.data['out_dtype']}")
-        return value
-
-    def case(self) -> Case:
-        case = case_of(self.op, layout_after(self.shape, self.views), self.dtype, self.out_dtype, self.out_format)
-        return replace(case, channel_dim=self.channel_dim, samples=self.samples)
-
-    def with_dtype(self, dtype: Any) -> Self:
-        """The same layout, with both sides of this dtype."""
-        name = as_element(dtype).name
-        return self.model_copy(update={"dtype": name, "out_dtype": name})
 
 
 def select(sources: Source | Iterable[Source] | None = None, *, group: str = "", name: str = "") -> list[Workload]:
@@ -156,7 +45,7 @@ def select(sources: Source | Iterable[Source] | None = None, *, group: str = "",
 
 
 def read_file(path: Path) -> list[Workload]:
-    """A JSON list of rows, or the same under {"version": 1, "workloads": [...]}."""
+    """A JSON list of rows, or the same under {"version": 2, "workloads": [...]}."""
     try:
         content = json.loads(read_at_most(path, MOST_FILE_BYTES), object_pairs_hook=_without_repeats)
     except OSError as error:
@@ -166,10 +55,10 @@ def read_file(path: Path) -> list[Workload]:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if isinstance(content, dict) and "workloads" in content:
-        if content.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has version {content['version']!r}, and we read {FORMAT_VERSION}; upgrade tritensor"
-            )
+        # Each version has only added fields, so one schema reads them all.
+        if (version := content.get("version", 1)) not in range(1, FORMAT_VERSION + 1):
+            cure = "upgrade tritensor" if isinstance(version, int) and version > 0 else "write it as a whole number"
+            raise ValueError(f"{path} has version {version!r}, and we read 1 to {FORMAT_VERSION}; {cure}")
         content = content["workloads"]
     if not isinstance(content, list):
         raise ValueError(f"{path} must hold a list of workloads; put [ and ] round them")
@@ -191,6 +80,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
+@cache
 def _built_in() -> list[Workload]:
     return read_file(Path(str(files(__package__) / "workloads.json")))
 
@@ -208,16 +98,19 @@ def _parse(row: Any, where: str) -> Workload:
     if not isinstance(row, Mapping):
         raise ValueError(f"{where}: expected a workload's fields, not {reprlib.repr(row)}")
     where += f" ({row['name']!r})" if "name" in row else ""
-    # A misspelt field is also a missing one, and the misspelling says more.
-    for field in row:
-        if field not in Workload.model_fields:
-            raise ValueError(f"{where}, field {field!r}: no such field; use {', '.join(Workload.model_fields)}")
     try:
         return Workload.model_validate(row)
     except ValidationError as error:
         first = error.errors()[0]
-        problem = {
-            "missing": "it is missing",
-            "value_error": first["msg"].removeprefix("Value error, "),
-        }.get(first["type"], f"{first['msg'].lower()}, not {reprlib.repr(first['input'])}")
-        raise ValueError(f"{where}, field {first['loc'][0]!r}: {problem}") from None
+    cause, path = first.get("ctx", {}).get("error"), first["loc"]
+    field = path[0] if path else cause.field if isinstance(cause, FieldError) else None
+    if cause:
+        problem = str(cause)
+    elif first["type"] == "missing":
+        problem = "it is missing"
+    else:
+        problem = f"{first['msg'].lower()}, not {reprlib.repr(first['input'])}"
+    if field == "inputs" and len(path) > 1:
+        inner = path[2] if len(path) > 2 else getattr(cause, "field", None)
+        problem = f"input {int(path[1]) + 1}{f', {inner!r}' if inner else ''}: {problem}"
+    raise ValueError(f"{where}, field {field!r}: {problem}")

@@ -42,7 +42,7 @@ def test_the_cost_of_compare_and_fingerprint_on_contiguous_floats():
     + ["timm_mixup_batch_flip", "timm_input_channels_last", "slowfast_thwc_crop_hflip"],
 )
 def test_per_channel_terms_add_at_most_25(name):
-    plain, fused = (launch_of(replace(select(name)[0].case(), channel_dim=dim)) for dim in (None, 1))
+    plain, fused = (launch_of(replace(select(name)[0].case(), scale=dims, bias=dims)) for dims in (None, (1,)))
     assert fused.instruction_cost <= plain.instruction_cost + 25
 
 

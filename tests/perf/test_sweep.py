@@ -259,7 +259,7 @@ def test_explain_refuses_what_no_grid_could_cover_and_goes_on(tmp_path):
 def test_list():
     text = command("list").stdout
     assert all(workload.name in text for workload in select())
-    assert "64x3x640x640 uint8 to float16 235.9 MB" in " ".join(command("list", "-k", "yolo_bgr").stdout.split())
+    assert "copy 64x3x640x640 float16 235.9 MB" in " ".join(command("list", "-k", "yolo_bgr").stdout.split())
 
 
 def test_results_go_through_a_pipe_once_and_a_file_keeps_its_mode(tmp_path):

@@ -55,7 +55,8 @@ def test_views_apply_in_order():
         ["expand", [2, 3, 2, 2]],
     ]
     case = select({**ROW, "views": views})[0].case()
-    strided = np.lib.stride_tricks.as_strided(np.arange(24)[case.offset :], case.shape, np.multiply(case.strides, 8))
+    (x,) = case.inputs
+    strided = np.lib.stride_tricks.as_strided(np.arange(24)[x.offset :], x.shape, np.multiply(x.strides, 8))
     expected = np.arange(24).reshape(2, 2, 6)[..., 4::-2].transpose(2, 0, 1)[:, ::-1]
     assert np.flip(strided, case.flips).tolist() == [expected.tolist()] * 2
     assert case.traffic == 4 * (12 + 24)
@@ -78,8 +79,8 @@ def test_each_built_in_workload_is_right_at_a_small_size(workload):
 )
 def test_resizing_keeps_the_channels(row, traffic):
     case = select(ROW | row)[0].case().resized(traffic)
-    assert case.shape[case.out_strides.index(1)] == 3
-    assert traffic / 2 <= case.traffic == 8 * case.span <= 2 * traffic
+    assert case.shape[case.result.strides.index(1)] == 3
+    assert traffic / 2 <= case.traffic == 8 * case.inputs[0].span <= 2 * traffic
 
 
 def test_rows_from_python_take_what_the_ops_take():
@@ -138,7 +139,7 @@ def test_a_mistake_names_the_row_and_the_field(tmp_path, change, field, message)
         ("[]", "no workloads"),
         ("[3]", "row 1"),
         (json.dumps(ROW), "list"),
-        ('{"version": 2, "workloads": []}', "version 2"),
+        ('{"version": 3, "workloads": []}', "version 3.*upgrade"),
     ],
 )
 def test_a_file_that_is_no_list_of_workloads(tmp_path, text, message):

@@ -1,0 +1,104 @@
+"""Each move as the chain of eager ops that it replaces. NumPy, CuPy and torch spell these ops alike.
+
+The chain is both a peer and the oracle of a sweep, so it must not use tritensor.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tritensor._layout.layout import Ints
+from tritensor.perf.cases import Case
+
+
+def prepared(case: Case, options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `Case.draw_options`, as a user of eager ops would hold them between steps."""
+    options = dict(options)
+    if case.samples:
+        options["samples"] = options["samples"].reshape(-1, *[1] * (len(case.shape) - 1))
+    if case.lengths:
+        options |= {"batch": np.arange(case.shape[0]), "steps": np.arange(case.shape[case.flips[0]])}
+    if "starts" in options:
+        options["starts"] = options["starts"].tolist()
+    return options
+
+
+def chain(case: Case, library: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    """The values of the result as its memory holds them, before the cast and the last restride."""
+    inputs = [flipped(library, x, array.flips) for x, array in zip(inputs, case.inputs, strict=True)]
+    y = inputs[0]
+    if case.op in ("cat", "stack"):
+        y = (library.concatenate if case.op == "cat" else library.stack)(inputs, case.dim)
+    elif case.op == "roll":
+        y = _rolled(library, y, case.shifts, case.axes)
+    elif "starts" in options:
+        y = library.stack([_cropped(library, y[k], starts, case.window) for k, starts in enumerate(options["starts"])])
+    elif case.op == "crop":
+        y = _cropped(library, y, case.starts, case.window)
+
+    if case.lengths:
+        y = _reversed_by_lengths(case, library, y, options)
+    elif case.samples:
+        y = library.where(options["samples"], flipped(library, y, case.flips), y)
+    else:
+        y = flipped(library, y, case.flips)
+
+    if "scale" in options:
+        y = y * options["scale"]
+        if "bias" in options:
+            y += options["bias"]
+    elif "bias" in options:
+        y = y + options["bias"]
+    return flipped(library, y, case.result.flips)
+
+
+def allocates(case: Case) -> bool:
+    """Whether the chain surely gives new memory, and no view of its input."""
+    return case.is_fused or case.op in ("cat", "stack", "roll") or None in case.starts or _pads(case)
+
+
+def flipped(library: Any, x: Any, dims: Ints) -> Any:
+    return library.flip(x, dims) if dims else x
+
+
+def _pads(case: Case) -> bool:
+    return not _is_inside(case.inputs[0].shape, case.starts, case.window)
+
+
+def _is_inside(shape: Ints, starts: Sequence[Any], window: Ints) -> bool:
+    return all(0 <= starts[k] <= shape[k] - window[k] for k in range(-len(window), 0))
+
+
+def _rolled(library: Any, x: Any, shifts: Ints, axes: tuple[Ints, ...]) -> Any:
+    """The dims of each axis are brought together and merged, as Swin's windows are before they are shifted back."""
+    slowest, within = {axis[0]: axis for axis in axes}, {dim for axis in axes for dim in axis[1:]}
+    merged = [slowest.get(dim, (dim,)) for dim in range(x.ndim) if dim not in within]
+    order, places = tuple(dim for axis in merged for dim in axis), tuple(range(x.ndim))
+    x = library.moveaxis(x, order, places)
+    y = x.reshape([prod(x.shape[order.index(dim)] for dim in axis) for axis in merged])
+    y = library.roll(y, shifts, tuple(merged.index(axis) for axis in axes))
+    return library.moveaxis(y.reshape(x.shape), places, order)
+
+
+def _cropped(library: Any, x: Any, starts: Sequence[Any], window: Ints) -> Any:
+    inside = x[(..., *(slice(max(start, 0), max(start + size, 0)) for start, size in zip(starts, window, strict=True)))]
+    if _is_inside(x.shape, starts, window):
+        return inside
+    shape = (*x.shape[: -len(window)], *window)
+    padded = x.new_zeros(shape) if hasattr(x, "new_zeros") else library.zeros(shape, x.dtype)
+    places = (slice(max(-starts[k], 0), max(-starts[k], 0) + inside.shape[k]) for k in range(-len(window), 0))
+    padded[(..., *places)] = inside
+    return padded
+
+
+def _reversed_by_lengths(case: Case, library: Any, x: Any, options: dict[str, Any]) -> Any:
+    """One gather, with whichever of batch and time is slower in the result put first."""
+    (time,), batch, steps, lengths = case.flips, options["batch"], options["steps"], options["lengths"]
+    if case.result.strides[time] > case.result.strides[0]:
+        dims, steps = (time, 0), steps[:, None]
+    else:
+        dims, batch, lengths = (0, time), batch[:, None], lengths[:, None]
+    index = {0: batch, time: library.where(steps < lengths, lengths - 1 - steps, steps)}
+    return library.moveaxis(library.moveaxis(x, dims, (0, 1))[index[dims[0]], index[dims[1]]], (0, 1), dims)
