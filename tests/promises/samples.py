@@ -1,0 +1,125 @@
+"""What a release is asked to store, and how its interface is written down. It runs under any release.
+
+    cd RELEASE && PYTHONPATH=. python CHECKOUT/tests/promises/samples.py CHECKOUT/tests/promises/COMMIT
+
+The files of a release are written once, by that release, and never edited.
+"""
+
+import dataclasses
+import inspect
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import tritensor as tt
+from tritensor import perf
+from tritensor.perf.cli import main
+
+DTYPES = (
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float8_e4m3fn float8_e5m2 float16 bfloat16 float32 float64 "
+    "complex64 complex128"
+)
+_COUNT = np.arange(24).reshape(2, 3, 4)
+ARRAYS = {
+    **{name: _COUNT.astype("float32").astype(getattr(ml_dtypes, name, name)) for name in DTYPES.split()},
+    "turned": _COUNT.transpose(2, 0, 1)[::-1],
+    "scalar": np.array(1.5),
+    "empty": np.zeros((0, 3), "int16"),
+}
+STATES = {
+    **ARRAYS,
+    "odd bytes": (np.arange(100_003) % 251).astype("uint8"),
+    "large": np.arange(2**22, dtype="int32").reshape(2048, 2048).T,
+    "nested": {"model": {"w": _COUNT, "b": [_COUNT[0], (_COUNT[1],)]}, "state": {0: {"step": 3}, 1: {}}},
+    "plain values": {"lr": 0.1, "name": "adam", "none": None, "on": True, "big": 2**70, "numpy": np.float32(2)},
+    "torch": {"w": torch.arange(6.0).view(2, 3).T, "half": torch.ones(5, dtype=torch.bfloat16)},
+}
+WORKLOADS = [
+    {"name": "least", "shape": [64], "dtype": "int8"},
+    {
+        "name": "every_view",
+        "group": "mine",
+        "shape": [4, 96],
+        "dtype": "uint8",
+        "views": [
+            ["reshape", [4, 1, 32, 3]],
+            ["expand", [4, 2, 32, 3]],
+            ["slice", 2, 2, 30, 2],
+            ["permute", [0, 3, 1, 2]],
+            ["flip", [3]],
+        ],
+        "out_dtype": "float16",
+        "out_format": "channels_last",
+        "channel_dim": 1,
+        "samples": True,
+        "pattern_from": "a/b",
+    },
+    *(
+        {"name": op, "op": op, "shape": [8, 16], "dtype": "float32", "views": [["flip", [1]]]}
+        for op in ("flip_", "equal", "unequal", "compare", "fingerprint")
+    ),
+]
+
+
+def interface():
+    """Each public name with its parameters (None where it is no function), and each command with its flags."""
+    modules = {"tt": tt, "tt.distributed": tt.distributed, "tt.perf": perf}
+    named = {f"{prefix}.{name}": getattr(each, name) for prefix, each in modules.items() for name in each.__all__}
+    for prefix, cls in [item for item in named.items() if inspect.isclass(item[1])]:
+        named |= {f"{prefix}.{name}": member for name, member in inspect.getmembers(cls) if _is_public(name, member)}
+        fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+        named |= {f"{prefix}.{field.name}": None for field in fields if not field.name.startswith("_")}
+    commands = {"": main, **{name: main.get_command(None, name) for name in main.list_commands(None)}}
+    return {
+        "names": {name: _parameters(value) if inspect.isfunction(value) else None for name, value in named.items()},
+        "flags": {f"{name} {flag}".strip(): facts for name, each in commands.items() for flag, facts in _flags(each)},
+    }
+
+
+def _is_public(name, member):
+    special = name.endswith("__") and name not in ("__init__", "__setattr__", "__delattr__", "__replace__")
+    return not name.startswith("_") or (special and inspect.isfunction(member))
+
+
+def _parameters(function):
+    """As "NAME KIND DEFAULT", with no default where it is required."""
+    return [
+        " ".join([each.name, each.kind.name, *[repr(each.default)] * (each.default is not each.empty)])
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def _flags(command):
+    for each in command.params:
+        facts = {"values": each.nargs, "repeats": each.multiple, "required": each.required}
+        for flag in each.opts:
+            yield flag, facts | {"choices": list(getattr(each.type, "choices", ()))}
+
+
+def write(folder):
+    from tritensor.perf.workloads import select
+
+    def dump(name, content):
+        (folder / name).write_text(json.dumps(content, indent=1) + "\n")
+
+    tensors = {name: tt.wrap(array) for name, array in ARRAYS.items()}
+    report = tt.compare_state({"w": _COUNT, "extra": 1}, {"w": _COUNT % 20, "lost": 2})
+    (folder / "tensors.pickle").write_bytes(pickle.dumps(tensors))
+    (folder / "report.pickle").write_bytes(pickle.dumps(report))
+    dump("interface.json", interface())
+    dump("fingerprints.json", {name: tt.fingerprint(state) for name, state in STATES.items()})
+    dump("workloads.json", {"version": 1, "workloads": [each.model_dump() for each in select(WORKLOADS)]})
+    dump("built_in.json", {each.name: each.group for each in select()})
+    outputs = "--json", folder / "results.json", "--csv", folder / "results.csv"
+    command = sys.executable, "-m", "tritensor.perf", "bench", "--peer=copy", "--peer=numpy", "--device=cpu"
+    subprocess.run([*command, folder / "workloads.json", *outputs], check=True)
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
