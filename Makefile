@@ -3,12 +3,14 @@ PYTHON ?= python3
 # TORCH=torch takes the newest.
 TORCH ?= torch==2.13.0
 OUT ?= results
+# The commit that `make diff-kernels` compares the working tree with.
+BASE ?= HEAD
 PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8
 # What Triton's version can change. The searches and the long lists of shapes try the planner, and one run is enough.
 TRITON_TESTS = tests/kernels tests/executors tests/ops -m "not hypothesis" --ignore tests/kernels/test_classes.py \
 	-k "not numpy and not test_every_case and (test_patterns or not (sm_80 or gfx942))"
 
-.PHONY: bench test test-exhaustive cliffs lint test-oldest-triton test-numpy-alone gpu rehearse-gpu
+.PHONY: bench test test-exhaustive cliffs diff-kernels lint test-oldest-triton test-numpy-alone gpu rehearse-gpu
 
 bench: .venv-bench/ready
 	.venv-bench/bin/tritensor bench $(ARGS)
@@ -21,6 +23,9 @@ test-exhaustive: .venv-test/ready
 
 cliffs: .venv-test/ready
 	.venv-test/bin/python -m tests.ptx.cliffs $(ARGS)
+
+diff-kernels: .venv-test/ready
+	.venv-test/bin/python -m tests.ptx.diff $(BASE) $(ARGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .

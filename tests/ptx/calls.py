@@ -2,18 +2,20 @@
 
 import mmap
 
+import click
 import numpy as np
 
-import tritensor as tt
+from tests.ptx.explain_calls import described, rebuilt
+from tritensor.perf.workloads import select
 
 
 def call_of(workload):
     """The function, its arguments and its options. Arrays hold zeros, but that half of the samples are chosen."""
     function, arguments, options = workload.case().dry_call()
-    options = {name: _backed(value) for name, value in options.items()}
+    options = {name: rebuilt(described(value), zeros) for name, value in options.items()}
     if (chosen := options.get("samples")) is not None:
         chosen.numpy()[:] = np.random.default_rng(0).permutation(len(chosen)) % 2
-    return function, _backed(arguments), options
+    return function, rebuilt(described(arguments), zeros), options
 
 
 def zeros(count, dtype):
@@ -22,11 +24,9 @@ def zeros(count, dtype):
     return np.frombuffer(mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE), dtype)
 
 
-def _backed(value):
-    if isinstance(value, list | tuple):
-        return type(value)(map(_backed, value))
-    if not isinstance(value, tt.Tensor):
-        return value
-    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True) if stride > 0)
-    buffer = tt.wrap(zeros(value.storage_offset() + last + 1, str(value.dtype)))
-    return buffer.as_strided(value.shape, value.stride(), value.storage_offset())
+def chosen_workloads(context, parameter, sources):
+    """A click callback. Each source is a built-in group, a built-in name or a file, and none means all built in."""
+    try:
+        return select(sources or None)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None

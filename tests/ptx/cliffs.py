@@ -12,10 +12,9 @@ from typing import NamedTuple
 import click
 
 from tests.ptx import sass
-from tests.ptx.calls import call_of
+from tests.ptx.calls import call_of, chosen_workloads
 from tests.ptx.counters import SECTOR, Counters
 from tests.ptx.launches import as_compiled
-from tritensor.perf.workloads import select
 
 # An H100 SXM copies at about 90% of 3.35 TB/s, with 132 multiprocessors at 1.755 GHz. In a cycle, each passes one
 # wavefront through L1 and issues four warp instructions.
@@ -108,27 +107,23 @@ def _counts(launch):
 
 
 @click.command()
-@click.argument("workloads", nargs=-1)
+@click.argument("workloads", nargs=-1, callback=chosen_workloads)
 def main(workloads):
     """Prints what each workload needs of an H100, and exits with 1 if any is on a cliff.
 
     WORKLOADS are built-in groups, built-in names, or files. The default is every built-in one.
     """
-    try:
-        chosen = select(workloads or None)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-    row = f"{{:{max(len(each.name) for each in chosen) + 2}}}" + "{:>5}{:>7}{:>9}{:>9}{:>11}{:>11}  {:12}{}"
+    row = f"{{:{max(len(each.name) for each in workloads) + 2}}}" + "{:>5}{:>7}{:>9}{:>9}{:>11}{:>11}  {:12}{}"
     print(row.format("", "L1", "issue", "L2 read", "L2 write", "conflicts", "registers", "cliff", "kernels"))
     cliffs = 0
-    for workload in chosen:
+    for workload in workloads:
         usage = measure_workload(workload)
         shares = f"{usage.l1:.0%}", f"{usage.issue:.0%}"
         sectors = (f"{ratio:.2f}" if ratio else "" for ratio in (usage.fetched, usage.sent))
         rest = f"{usage.conflicts:.0%}", usage.registers, " ".join(usage.cliffs), " ".join(usage.kernels)
         print(row.format(workload.name, *shares, *sectors, *rest), flush=True)
         cliffs += bool(usage.cliffs)
-    print(f"{cliffs} of {len(chosen)} on a cliff, by counts from the compiled code; nothing was timed")
+    print(f"{cliffs} of {len(workloads)} on a cliff, by counts from the compiled code; nothing was timed")
     sys.exit(bool(cliffs))
 
 
