@@ -10,12 +10,12 @@ import pytest
 import torch
 import triton
 from click.testing import CliRunner
+from tritensor._plan.schedule import Setting
 from triton.backends.compiler import GPUTarget
 
 import tritensor as tt
 from tests.helpers import assert_same_bits
 from tests.promises import samples
-from tritensor._plan.schedule import Setting
 from tritensor._triton import internals, tuning, tuning_file
 from tritensor.perf.cli import main
 from tritensor.perf.workloads import select

@@ -143,3 +143,25 @@ def constant_when_traced(function: Callable[..., str]) -> Callable[..., str]:
 def forward_mode() -> Any:
     """A context that turns forward mode back on."""
     return forward_ad._set_fwd_grad_enabled(True)
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def has_kernel(name: str, key: str) -> bool:
+    """Of an ATen op. A build for the CPU alone has none for "CUDA"."""
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{name}", key)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo then skips its frames and all below them, at no cost for each call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def autograd_node_name() -> str | None:
+    """Of the node whose backward this thread is running."""
+    node = torch._C._current_autograd_node()
+    return node and node.name()
