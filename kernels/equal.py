@@ -34,7 +34,8 @@ def equal(
     loop through a reduction over the program.
     """
     block, flag = tl.program_id(0).to(blocks.dtype), extras[0]
-    found = tl.max(_fallen(flag + tl.zeros([128], tl.int32)))
+    # At least one lane for each thread. With fewer, two warps would share a lane, and its slot in the reduction.
+    found = tl.max(_fallen(flag + tl.zeros([256], tl.int32)))
     while (block < blocks) & (found == 0):
         found = _fallen(flag)
         pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())

@@ -32,6 +32,7 @@ class Machine:
     peers: tuple[str, ...]  # those that make sense here
     most_traffic: int | None = None  # larger workloads are shrunk to this, unless sizes are asked for
     peak: Callable[[clocks.Call, str], int | None] = memory.host_peak  # given the library that allocates
+    host_clock: clocks.Clock | None = None  # where `clock` is a GPU's
 
     def current(self) -> AbstractContextManager[object]:
         """Device events belong to the current GPU."""
@@ -71,9 +72,9 @@ def machine_for(device: Any) -> Machine:
         peers = "copy", "numpy", "torch", "compile", "assert_close"
         return Machine(name, _cpu_name(), HostTrial, clocks.wall_clock, peers, HOST_TRAFFIC)
     torch = require("torch")
-    trial, clock = partial(TorchTrial, device=name), clocks.device_clock(torch, name)
+    trial, gpu = partial(TorchTrial, device=name), clocks.GpuClocks.on(torch, name)
     peers, peak = ("copy", "torch", "compile", "assert_close", "cupy"), partial(memory.device_peak, torch)
-    return Machine(name, torch.cuda.get_device_name(name), trial, clock, peers, peak=peak)
+    return Machine(name, torch.cuda.get_device_name(name), trial, gpu.device, peers, peak=peak, host_clock=gpu.host)
 
 
 @cache

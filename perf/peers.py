@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import tritensor as tt
+from tritensor._arrays.devices import before_read_back
 from tritensor._optional import require
 from tritensor.perf import eager
 from tritensor.perf.cases import MOVES, TOLERANCES, Case
@@ -52,7 +53,10 @@ def peer_call(name: str, trial: Trial) -> Call | None:
 
 
 def _on_host(answer: Any) -> Any:
-    return answer.item() if hasattr(answer, "item") else answer
+    if not hasattr(answer, "item"):
+        return answer
+    before_read_back.get()()
+    return answer.item()
 
 
 def _array_function(case: Case, library: Any) -> Function:
@@ -93,7 +97,8 @@ def _torch_function(case: Case, torch: Any, peer: str) -> Function:
         if case.op in MOVES:
             y = y.to(dtype, memory_format=getattr(torch, memory_format), copy=not allocates)
             return y if case.out_format == "preserve" else y.contiguous(memory_format=getattr(torch, memory_format))
-        if peer == "compile":
+        # On a GPU this is what torch.equal and torch.allclose run, less the read-back, which is timed apart.
+        if peer == "compile" or (peer == "torch" and y.is_cuda):
             return (torch.isclose(y, other, **TOLERANCES) if case.op == "compare" else y == other).all()
         if case.op == "compare":
             return (torch.allclose if peer == "torch" else torch.testing.assert_close)(y, other, **TOLERANCES)

@@ -73,6 +73,7 @@ def measure(run: Run, machine: Machine, peers: tuple[str, ...]) -> Record:
         **dict.fromkeys(["seconds", "spread", "gb_per_s"]),
         **dict.fromkeys(column for peer in peers for column in (f"{peer}_seconds", f"{peer}_spread", f"vs_{peer}")),
         **dict.fromkeys(["peak_bytes", *(f"{peer}_peak_bytes" for peer in peers)]),
+        **dict.fromkeys(["host_seconds", *(f"{peer}_host_seconds" for peer in peers)]),
         "error": None,
         "note": None,
     }
@@ -110,6 +111,10 @@ def _figures(case: Case, machine: Machine, peers: tuple[str, ...]) -> Record:
             f"{peer}_spread": other.spread,
             f"vs_{peer}": other.seconds / timing.seconds,
         }
+    if machine.host_clock:
+        keys = "host_seconds", *(f"{peer}_host_seconds" for peer in calls)
+        on_host = time_calls([trial.ours(), *calls.values()], machine.host_clock, rounds=1)
+        figures |= {key: each.seconds for key, each in zip(keys, on_host, strict=True)}
     if case.spares_temporaries:
         figures["peak_bytes"] = machine.peak(trial.ours(), "tritensor")
         figures |= {f"{peer}_peak_bytes": machine.peak(call, PEERS[peer][1]) for peer, call in calls.items()}

@@ -32,7 +32,9 @@ def labels_of(records: list[Record]) -> list[str]:
 
 def sweep_table(records: list[Record]) -> Table:
     peers = peers_in(records)
-    table = _table("µs", "±%", "GB/s", *(f"x {PEER_TITLES[peer]}".replace(" ", "\n", 1) for peer in peers))
+    on_gpu = any(record.get("host_seconds") for record in records)
+    titles = (f"x {PEER_TITLES[peer]}".replace(" ", "\n", 1) for peer in peers)
+    table = _table("µs", "±%", "GB/s", *titles, *["host\nµs"] * on_gpu)
     table.caption = "x: tritensor's speed over the peer's. ±%: interquartile range."
     labelled = list(zip(labels_of(records), records, strict=True))
     for group in dict.fromkeys(record["group"] for record in records):
@@ -46,6 +48,7 @@ def sweep_table(records: list[Record]) -> Table:
                 _number(record["spread"], ".0%").rstrip("%"),
                 _number(record["gb_per_s"], ".1f"),
                 *ratios,
+                *([f"{record['host_seconds'] * 1e6:.1f}"] if record.get("host_seconds") else []),
             )
         # A comparison that stops early would swamp the mean.
         columns = [[r[f"vs_{peer}"] for _, r in members if r[f"vs_{peer}"] and r["gb_per_s"]] for peer in peers]
@@ -68,13 +71,14 @@ def memory_table(records: list[Record]) -> Table:
 
 
 def tuning_table(records: list[Record]) -> Table:
-    table = _table("pattern", "warps", "doublings", "x default")
+    table = _table("pattern", "warps", "doublings", "x default", "x torch")
     for record in records:
         pattern = "failed" if record["error"] else record["pattern"] or "nothing to tune"
-        numbers = (
-            _number(record[key], spec) for key, spec in (("warps", "d"), ("doublings", "d"), ("vs_default", ".2f"))
-        )
-        table.add_row(Text(record["name"]), pattern, *numbers)
+        columns = ("warps", "d"), ("doublings", "d"), ("vs_default", ".2f"), ("vs_torch", ".2f")
+        numbers = (_number(record[key], spec) for key, spec in columns)
+        table.add_row(Text(record["name"]), pattern + " *" * bool(record["lost_to_torch"]), *numbers)
+    if any(record["lost_to_torch"] for record in records):
+        table.caption = "*: torch was faster on a workload of this pattern, so tt.accelerate leaves it with torch."
     return table
 
 

@@ -1,27 +1,36 @@
-"""Tuning: time each setting of each pattern on this GPU, and store the winners."""
+"""Tuning: time each setting of each pattern on this GPU, and torch beside them, and store what wins."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
-from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 
 from tritensor._arrays.devices import gpu_index, has_gpu
 from tritensor._executors.base import Executor, PlanLog
 from tritensor._executors.selection import using
+from tritensor._triton import tuning
 from tritensor.kernels.schedule import DEFAULT_SETTING, SETTINGS, Setting
-from tritensor.perf.clocks import Call, time_calls
+from tritensor.perf.clocks import Call, Timing, time_calls
 from tritensor.perf.machines import Machine, machine_for
+from tritensor.perf.peers import peer_call
 from tritensor.perf.schema import Workload
 from tritensor.perf.sweeping import Record, describe_failure
 from tritensor.perf.workloads import Source, select
 
-# A setting must beat the default by more than the noise in a timing.
-_LEAST_GAIN = 1.01
+# The share of a time that counts as noise, however steady its samples were.
+_LEAST_NOISE = 0.01
 
 
 class NoGpu(RuntimeError):
     pass
+
+
+class Race(NamedTuple):
+    """The timings of one workload."""
+
+    ours: dict[Setting, Timing]  # of each setting that gave the right result
+    torch: Timing | None  # None where torch cannot run it
 
 
 def tune(
@@ -42,41 +51,44 @@ def gpu_machine(device: Any) -> Machine:
 
 
 def tune_on(machine: Machine, workloads: list[Workload], progress: Callable[[], object] = lambda: None) -> list[Record]:
-    from tritensor._triton import gpu, tuning, tuning_file
+    from tritensor._triton import gpu, tuning_file
 
     path = tuning.tuning_path()
     # Finds a damaged or unwritable file now, not after minutes of timing.
     tuning_file.add(path, {})
-    records: list[Record] = []
-    speeds: dict[str, list[dict[Setting, float]]] = defaultdict(list)
-    winners: dict[str, Setting] = {}
+    outcomes: list[tuple[Record, Race | None]] = []
+    races: dict[str, list[Race]] = defaultdict(list)
     for workload in workloads:
         record: Record = {"name": workload.name, "pattern": None, "rejected": [], "error": None}
         try:
             with machine.current():
                 record["pattern"] = pattern = _pattern_of(workload)
-                found = _speeds(workload, machine, record["rejected"]) if pattern else {}
+                race = _race(workload, machine, record["rejected"]) if pattern else None
         except Exception as error:
-            record["error"], found = describe_failure(error), {}
-        if found and pattern:
-            speeds[pattern].append(found)
-            winners[pattern] = _winner(speeds[pattern])
+            record["error"], race = describe_failure(error), None
+        if race and pattern:
+            races[pattern].append(race)
             # Stored as we go, so that a run that is cut short keeps what it found.
-            tuning_file.add(path, {tuning.key_of(pattern, gpu_index(machine.device)): winners[pattern]})
+            tuning_file.add(path, {tuning.key_of(pattern, gpu_index(machine.device)): _verdict(races[pattern])})
             gpu.forget_launches()
-        records.append(record | {"speeds": found})
+        outcomes.append((record, race))
         progress()
 
-    for record in records:
-        found = record.pop("speeds")
-        winner = winners[record["pattern"]] if found else None
-        record |= (winner._asdict() if winner else dict.fromkeys(Setting._fields)) | {"vs_default": found.get(winner)}
-    return records
+    blank = dict.fromkeys([*Setting._fields, "vs_default", "vs_torch", "lost_to_torch"])
+    return [record | (_figures(race, races[record["pattern"]]) if race else blank) for record, race in outcomes]
+
+
+def _figures(race: Race, of_its_pattern: list[Race]) -> Record:
+    setting, lost_to_torch = _verdict(of_its_pattern)
+    seconds = race.ours[setting].seconds
+    return setting._asdict() | {
+        "vs_default": race.ours[DEFAULT_SETTING].seconds / seconds,
+        "vs_torch": race.torch and race.torch.seconds / seconds,
+        "lost_to_torch": lost_to_torch,
+    }
 
 
 def _pattern_of(workload: Workload) -> str | None:
-    from tritensor._triton.tuning import pattern_of
-
     # A comparison that stops at once has nothing to tune.
     if workload.op == "unequal":
         return None
@@ -84,11 +96,10 @@ def _pattern_of(workload: Workload) -> str | None:
     function, arguments, options = workload.case().dry_call()
     with using(log, log):
         function(*arguments, **options)
-    return pattern_of(max(log.plans, key=lambda plan: plan.traffic).parts[0]) if log.plans else None
+    return tuning.pattern_of(max(log.plans, key=lambda plan: plan.traffic).parts[0]) if log.plans else None
 
 
-def _speeds(workload: Workload, machine: Machine, rejected: list[str]) -> dict[Setting, float]:
-    """The speed of each setting that gives the right result, over that of the default."""
+def _race(workload: Workload, machine: Machine, rejected: list[str]) -> Race:
     from tritensor._triton.gpu import GpuExecutor
 
     trial = machine.trial(workload.case())
@@ -103,11 +114,13 @@ def _speeds(workload: Workload, machine: Machine, rejected: list[str]) -> dict[S
             rejected.append(f"{setting}: {describe_failure(error)}")
     if DEFAULT_SETTING not in calls:
         raise RuntimeError(f"the default setting failed, with {rejected[0]}")
-    seconds = {
-        setting: timing.seconds
-        for setting, timing in zip(calls, time_calls(list(calls.values()), machine.clock), strict=True)
-    }
-    return {setting: seconds[DEFAULT_SETTING] / taken for setting, taken in seconds.items()}
+    rivals = []
+    with suppress(Exception):
+        if rival := peer_call("torch", trial):
+            rival()
+            rivals.append(rival)
+    timings = time_calls([*calls.values(), *rivals], machine.clock)
+    return Race(dict(zip(calls, timings, strict=False)), timings[-1] if rivals else None)
 
 
 def _under(executor: Executor, call: Call) -> object:
@@ -115,12 +128,23 @@ def _under(executor: Executor, call: Call) -> object:
         return call()
 
 
-def _winner(speeds: list[dict[Setting, float]]) -> Setting:
-    """The best on average over a pattern's workloads, among the settings that were right on all of them."""
-    gains = {
-        setting: geometric_mean(each[setting] for each in speeds)
+def _verdict(races: list[Race]) -> tuning.Tuned:
+    """The setting with the least time over all of a pattern's workloads, so that each votes by how long it takes."""
+    totals = {
+        setting: _total([race.ours[setting] for race in races])
         for setting in SETTINGS
-        if all(setting in each for each in speeds)
+        if all(setting in race.ours for race in races)
     }
-    best = max(gains, key=gains.__getitem__)
-    return best if gains[best] > _LEAST_GAIN else DEFAULT_SETTING
+    better = [setting for setting in totals if _beats(totals[setting], totals[DEFAULT_SETTING])]
+    winner = min(better, key=totals.__getitem__, default=DEFAULT_SETTING)
+    return tuning.Tuned(winner, any(race.torch and _beats(race.torch, race.ours[winner]) for race in races))
+
+
+def _total(timings: list[Timing]) -> Timing:
+    seconds = sum(timing.seconds for timing in timings)
+    return Timing(seconds, sum(timing.noise for timing in timings) / seconds)
+
+
+def _beats(challenger: Timing, holder: Timing) -> bool:
+    """Whether it is faster by more than the noise in either."""
+    return holder.seconds - challenger.seconds > max(challenger.noise, holder.noise, _LEAST_NOISE * holder.seconds)

@@ -9,6 +9,7 @@ import torch
 
 import tritensor as tt
 from tests.helpers import DTYPES, Path, assert_same_bits, random_bits
+from tritensor._arrays import dlpack
 
 
 class Producer:
@@ -45,6 +46,18 @@ def test_numpy_round_trip_shares_memory(dtype):
 
 def test_a_producer_with_negative_strides():
     assert tt.wrap(Producer(np.arange(4)[::-1])).clone().tolist() == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64", "complex128"])
+def test_a_negative_stride_that_was_divided_as_unsigned(dtype):
+    """As CuPy 14.2 exports it."""
+    view = np.arange(12).astype(dtype).reshape(2, 6)[::-1, ::-2]
+    capsule, producer = view.__dlpack__(), Producer(view)
+    for dim, stride in enumerate(view.strides):
+        dlpack._open(capsule)[0].strides[dim] = stride % 2**64 // view.itemsize
+    producer.__dlpack__ = lambda **options: capsule
+    x = tt.wrap(producer)
+    assert (x.stride(), x.contiguous().torch().tolist()) == ((-6, -2), [[11, 9, 7], [5, 3, 1]])
 
 
 def test_a_producers_memory_is_held_and_then_released():

@@ -1,5 +1,7 @@
 import inspect
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,11 +9,13 @@ import pytest
 import torch
 import triton.language as tl
 from triton.compiler import CompiledKernel
+from triton.runtime import interpreter
 
 import tritensor as tt
 from tests.helpers import plans_of
 from tritensor._arrays.kinds import describe
 from tritensor._executors.selection import executor_for
+from tritensor._triton.internals import language_lock
 from tritensor._triton.interpreter import InterpreterExecutor
 from tritensor._triton.targets import TARGETS
 
@@ -28,14 +32,43 @@ def test_interpret_nests_and_belongs_to_its_thread():
     assert not interpreting()
 
 
-def test_triton_is_left_as_it_was():
-    def state():
-        return vars(tl).copy(), vars(tl.core).copy(), inspect.getmembers(tl.tensor, inspect.isfunction)
+def triton_state():
+    return vars(tl).copy(), vars(tl.core).copy(), inspect.getmembers(tl.tensor, inspect.isfunction)
 
-    before = state()
+
+def test_triton_is_left_as_it_was():
+    before = triton_state()
     with pytest.raises(IndexError), tt.interpret():
         tt.flip(tt.flip(np.arange(5), 0), 1)
-    assert state() == before
+    assert triton_state() == before
+
+
+@pytest.mark.parametrize("patches_before", [1, 40, 10**9], ids=["first patch", "later patch", "restoring"])
+def test_ctrl_c_leaves_triton_as_it_was(monkeypatch, patches_before):
+    scope, patches = interpreter._LangPatchScope, []
+    set_attr, restore = scope.set_attr, scope.restore
+
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.01)
+
+    def counting(self, *args):
+        patches.append(set_attr(self, *args))
+        if len(patches) == patches_before:
+            interrupt()
+
+    def restoring(self):
+        if len(patches) < patches_before:
+            interrupt()
+        restore(self)
+
+    monkeypatch.setattr(scope, "set_attr", counting)
+    monkeypatch.setattr(scope, "restore", restoring)
+    before = triton_state()
+    with pytest.raises(KeyboardInterrupt), tt.interpret():
+        tt.flip(np.arange(100), 0)
+    with language_lock:
+        assert triton_state() == before
 
 
 def test_threads_interpret_and_compile_at_once():
@@ -89,6 +122,13 @@ def test_explain_when_nothing_is_launched():
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_listed_target_compiles(target):
     assert target in str(tt.explain(tt.flip, np.zeros(64, np.float32), 0, dtype="float8_e4m3fn", target=target))
+
+
+def test_a_program_has_as_many_threads_on_cards_with_wide_wavefronts():
+    images = tt.empty((64, 640, 640, 3), dtype="uint8").permute(0, 3, 1, 2)
+    (launch,) = tt.explain(tt.flip, images, 1, dtype="float16", memory_format="contiguous", target="gfx942").launches
+    assert launch.compiled.metadata.num_warps * launch.compiled.metadata.warp_size == 128
+    assert "s_barrier" not in launch.compiled.asm["amdgcn"]
 
 
 def test_a_report_names_the_arrays_dtype_and_not_that_of_its_words():

@@ -119,6 +119,24 @@ def own_device_and_stream():
         assert (gpus.launches, gpus.current) == ([(index, index, 100 + index)], 0)
 
 
+def ranks_gather_on_their_own_gpu():
+    used = []
+
+    def gather(everyone, ours, group):
+        used.append(gpus.current)
+        everyone[:] = [ours]
+
+    on = {index: {"step": 3, "w": tt.wrap(np.arange(4)).to(f"cuda:{index}")} for index in (0, 1)}
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    with patch.object(torch.distributed, "all_gather_object", gather):
+        assert tt.distributed.diverged(on[1]) == tt.distributed.diverged({"step": 3}) == []
+        # A checkpoint that rank 0 saved loads onto its GPU, whichever one the script has set.
+        with torch.cuda.device(1):
+            tt.distributed.diverged(on[0])
+    torch.distributed.destroy_process_group()
+    assert (used, gpus.current) == ([1, 0, 1], 0)
+
+
 def equal_and_its_flag():
     a, flag = tt.wrap(np.arange(5000)).to("cuda"), tt.empty((), dtype="bool", device="cuda")
     b = a.clone()
@@ -170,7 +188,7 @@ def tuned_settings():
     x = tt.empty((1024, 520), device="cuda")
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TRITENSOR_TUNING_FILE=f"{folder}/tuning.json"):
         key = tuning.key_of(tuning.pattern_of(plans_of(tt.flip, x, 1)[0]), 0)
-        tuning_file.add(tuning.tuning_path(), {key: Setting(8, 0)})
+        tuning_file.add(tuning.tuning_path(), {key: tuning.Tuned(Setting(8, 0))})
         gpu.forget_launches()
         assert_same_bits(x.flip(1).to("cpu"), x.to("cpu").flipped(1))
         assert 8 in [kernel.variant.warps for kernel in gpus.loaded]
@@ -202,6 +220,7 @@ def profiler_hooks():
         tuned_settings,
         profiler_hooks,
         own_device_and_stream,
+        ranks_gather_on_their_own_gpu,
         equal_and_its_flag,
         crossing_devices,
         growing,

@@ -14,7 +14,7 @@ import tritensor as tt
 from tests.commands import output_of
 from tritensor import perf
 from tritensor._numpy import executor
-from tritensor.perf import clocks, machines, memory, plots, sweeping
+from tritensor.perf import clocks, machines, memory, plots, sweeping, tables
 from tritensor.perf.cli import main
 from tritensor.perf.peers import peer_call
 from tritensor.perf.trials import TorchTrial
@@ -111,22 +111,44 @@ def test_the_compiled_peer(monkeypatch):
     assert [(record["note"], record["vs_compile"] > 0) for record in records] == [(None, True)] * 2
 
 
-def test_the_device_clock_flushes_before_each_timed_call():
-    log = []
-
+def logging_clocks(log):
     def event(enable_timing):
         return SimpleNamespace(record=lambda: log.append("event"), elapsed_time=lambda end: 2.0)
 
     cuda = SimpleNamespace(Event=event, synchronize=lambda: log.append("wait"))
-    flush = SimpleNamespace(zero_=lambda: log.append("flush"))
-    clock = clocks.device_clock(SimpleNamespace(cuda=cuda, uint8=None, empty=lambda *args, **kwargs: flush), "cuda:0")
+    return clocks.GpuClocks(cuda, SimpleNamespace(zero_=lambda: log.append("flush")))
+
+
+def test_the_device_clock_flushes_before_each_timed_call():
+    log, flushes = [], ["flush"] * 3
+    clock = logging_clocks(log).device
     assert clock(lambda: log.append("call"), 2) == [0.002, 0.002]
-    assert log == ["flush", "event", "call", "event"] * 2 + ["wait"]
+    assert log == [*flushes, "event", "call", "event"] * 2 + ["wait"]
 
     log.clear()
     small = select("cube_100_dim0")[0].case()
     machines.Machine("cuda:0", "Card", None, clock, ()).clock_for(small)(lambda: log.append("call"), 1)
-    assert log == ["flush", "wait", "event", "call", "event", "wait"]
+    assert log == [*flushes, "wait", "event", "call", "event", "wait"]
+
+
+@pytest.mark.parametrize("op", ["equal", "compare", "fingerprint"])
+def test_the_device_clock_stops_before_an_answer_is_read_back(op):
+    trial = TorchTrial(select(ROW | {"op": op})[0].case(), "cpu")
+    call, log = trial.ours(), []
+    logging_clocks(log).device(lambda: (call(), log.append("answer")), 1)
+    assert log[3:] == ["event", "event", "answer", "wait"]
+
+
+def test_host_time_is_reported_apart():
+    on_host = machines.machine_for("cpu")
+    machine = dataclasses.replace(
+        on_host, clock=lambda call, count: [1e-3] * count, host_clock=lambda call, count: [7e-6] * count
+    )
+    (run,) = sweeping.runs_of(select(ROW), machine)
+    record = sweeping.measure(run, machine, ("copy",))
+    assert [record[key] for key in ("seconds", "host_seconds", "copy_host_seconds")] == [1e-3, 7e-6, 7e-6]
+    assert next(iter(tables.sweep_table([record]).columns[-1].cells)) == "7.0"
+    assert sweeping.measure(run, on_host, ())["host_seconds"] is None
 
 
 def test_timings_are_a_median_and_its_spread():

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import multiprocessing
+import tracemalloc
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
@@ -15,6 +16,7 @@ from tests.helpers import forget_plans, plans_of
 from tritensor import perf
 from tritensor._triton import gpu, tuning, tuning_file
 from tritensor._triton.interpreter import InterpreterExecutor
+from tritensor._triton.tuning import Tuned
 from tritensor.kernels import schedule
 from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 from tritensor.perf import machines, tables, tuner
@@ -47,7 +49,9 @@ def setting_now(shape=(64, 256), index=0):
     return tuning.setting_for(plans_of(tt.flip, tt.empty(shape), 1)[0], index)
 
 
-def rehearse(monkeypatch, seconds, rows=(ROW,), broken=None):
+def rehearse(monkeypatch, seconds, rows=(ROW,), broken=None, spread=0):
+    """`seconds` is by setting, or "torch"; or a list of those, one for each row."""
+
     class Gpu(InterpreterExecutor):
         def __init__(self, setting):
             super().__init__(setting=setting)
@@ -58,10 +62,14 @@ def rehearse(monkeypatch, seconds, rows=(ROW,), broken=None):
 
     monkeypatch.setattr(gpu, "GpuExecutor", Gpu)
     monkeypatch.setattr(machines.Machine, "current", lambda self: contextlib.nullcontext())
-    machine = machines.Machine(
-        "cuda:0", "Card", HostTrial, lambda call, count: [seconds.get(call.args[0]._setting, 1.0)] * count, ()
-    )
-    return tuner.tune_on(machine, select(rows))
+    scripts = list(seconds) if isinstance(seconds, list) else [seconds] * len(rows)
+
+    def clock(call, count):
+        usual = scripts[0].get(DEFAULT_SETTING, 1.0)
+        median = ({"torch": 3 * usual} | scripts[0]).get(getattr(call.args[0], "_setting", "torch"), usual)
+        return [median * (1 + spread * (sample % 2 - 0.5)) for sample in range(count)]
+
+    return tuner.tune_on(machines.Machine("cuda:0", "Card", HostTrial, clock, ()), select(rows), lambda: scripts.pop(0))
 
 
 def test_the_winner_serves_its_card_and_pattern(monkeypatch):
@@ -82,9 +90,24 @@ def test_a_fast_but_wrong_setting_is_rejected(monkeypatch):
     assert setting_now() == Setting(4, 1)
 
 
-def test_noise_does_not_replace_the_default(monkeypatch):
-    rehearse(monkeypatch, {Setting(8, 0): 0.995})
-    assert setting_now() == DEFAULT_SETTING
+@pytest.mark.parametrize(("seconds", "spread", "warps"), [(0.995, 0, 4), (0.95, 0.1, 4), (0.95, 0.02, 8)])
+def test_a_gain_must_exceed_the_noise(monkeypatch, seconds, spread, warps):
+    rehearse(monkeypatch, {Setting(8, 0): seconds}, spread=spread)
+    assert setting_now() == Setting(warps, 0)
+
+
+def test_a_workload_votes_by_its_time(monkeypatch):
+    brief = {DEFAULT_SETTING: 3e-6, Setting(8, 0): 1e-6}
+    long = {DEFAULT_SETTING: 600e-6, Setting(8, 0): 660e-6, Setting(4, 1): 570e-6}
+    rehearse(monkeypatch, [brief, long], [ROW, ROW])
+    assert setting_now() == Setting(4, 1)
+
+
+@pytest.mark.parametrize(("torch_seconds", "lost"), [(0.4, True), (0.499, False), (0.75, False)])
+def test_torch_races_the_winner(monkeypatch, file, torch_seconds, lost):
+    (record,) = rehearse(monkeypatch, {Setting(8, 0): 0.5, "torch": torch_seconds})
+    assert (record["vs_torch"], record["lost_to_torch"]) == (torch_seconds / 0.5, lost)
+    assert (json.loads(file.read_text())["version"], *tuning_file.read(file).values()) == (2, ((8, 0), lost))
 
 
 def test_a_wrong_default_is_a_failure(monkeypatch, file):
@@ -119,7 +142,7 @@ def test_another_tritons_entries_are_kept_but_not_used(monkeypatch, file):
         (FORMAT_1[:60], "damaged"),
         ("[]", "damaged"),
         (FORMAT_1.replace('"warps": 8', '"warps": 3'), "entries.0.warps"),
-        ('{"version": 2, "settings": {}}', "version 2"),
+        ('{"version": 3, "settings": {}}', "version 3"),
     ],
 )
 def test_an_unusable_file_warns_once_and_is_left_alone(monkeypatch, file, text, message):
@@ -133,9 +156,31 @@ def test_an_unusable_file_warns_once_and_is_left_alone(monkeypatch, file, text, 
     assert file.read_text() == text
 
 
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: json.dumps({"version": 1, "entries": [{}] * 100_000}), "entries.0.card"),
+        (lambda: json.dumps({"version": 1, "entries": [dict.fromkeys(range(100_000))]}), "unknown field '0'"),
+        (lambda: json.dumps({"x" * 10**6: 1}), "unknown field"),
+        (lambda: json.dumps({"version": 10**4000}), "upgrade"),
+        (lambda: " " * 5 * 2**20, "limit of 4 MiB"),
+    ],
+)
+def test_a_large_damaged_file_gives_a_short_message_in_little_memory(file, make, message):
+    stored(file, make())
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=message) as refusal:
+            tuning_file.read(file)
+        assert tracemalloc.get_traced_memory()[1] < 30e6
+    finally:
+        tracemalloc.stop()
+    assert len(str(refusal.value).replace(str(file), "")) < 200
+
+
 def write_as_rank(file, rank):
     for step in range(15):
-        tuning_file.add(file, {(f"card {rank}", "3.6.0", f"pattern {step}"): Setting(8, 0)})
+        tuning_file.add(file, {(f"card {rank}", "3.6.0", f"pattern {step}"): Tuned(Setting(8, 0))})
 
 
 def test_ranks_writing_at_once_lose_nothing(file):
@@ -153,5 +198,5 @@ def test_tuning_on_the_gpu(file):
     assert (record["error"], record["rejected"], list(tuning_file.read(file).values())) == (
         None,
         [],
-        [(record["warps"], record["doublings"])],
+        [((record["warps"], record["doublings"]), record["lost_to_torch"])],
     )

@@ -1,11 +1,16 @@
 """Device names, and what torch does for us on a GPU besides running kernels."""
 
 import re
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from tritensor._optional import installed, require
 
 CPU = "cpu"
+
+# Called just before the host waits for an answer from a GPU. A benchmark stops its clock of the device there.
+before_read_back: ContextVar[Callable[[], object]] = ContextVar("before_read_back", default=lambda: None)
 
 
 def as_device(device: Any) -> str:

@@ -86,7 +86,9 @@ def describe(producer: Any) -> Operand:
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else format_strides(shape, CONTIGUOUS)
-    address = (tensor.data or 0) + tensor.byte_offset
+    # CuPy 14.2 divides a negative stride in bytes as if it were unsigned: in float32, -1 arrives as 2**62 - 1.
+    strides = tuple(ctypes.c_int64(stride * element.size).value // element.size for stride in strides)
+    address = ctypes.c_uint64((tensor.data or 0) + tensor.byte_offset).value
     return Operand(form_of(shape, strides, element), address, device, capsule, not flags & _READ_ONLY)
 
 

@@ -1,6 +1,7 @@
 """Fingerprints across processes. Ranks exchange a few numbers for each leaf, and never a tensor."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from tritensor._arrays import kinds
+from tritensor._arrays.devices import gpu_index
 from tritensor._comparing.states import as_leaves, leaves_of, naming
 from tritensor._comparing.summaries import Runs, Shard, Summary, summarise
 
@@ -37,7 +39,7 @@ def whole_summaries(leaves: Mapping[str, Any]) -> dict[str, Summary]:
                 name for name in meshes if meshes[name] == mesh and not leaves[name].placements[axis].is_replicate()
             ]
             ours = outcome if isinstance(outcome, Exception) else {name: outcome[name] for name in names}
-            everyone = _gather(ours, mesh.get_group(axis))
+            everyone = _gather(ours, mesh.get_group(axis), leaves)
             outcome = _first_error(everyone) or _attempt(partial(_with_sums, outcome, everyone))
     if isinstance(outcome, Exception):
         raise outcome
@@ -49,7 +51,7 @@ def diverged(state: Any, group: Any) -> list[str]:
         raise ValueError("there is no process group; call torch.distributed.init_process_group first")
     if dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not in this group; call diverged only on ranks that are")
-    everyone = _gather(_attempt(lambda: _held(state)), group)
+    everyone = _gather(_attempt(lambda: _held(state)), group, state)
     if error := _first_error(everyone):
         raise error
     names = sorted({name for theirs in everyone for name in theirs})
@@ -149,10 +151,25 @@ def _attempt(work: Callable[[], Result]) -> Result | Exception:
         return kind(f"on rank {dist.get_rank()}: {error}")
 
 
-def _gather(ours: Any, group: Any) -> list[Any]:
-    everyone = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, ours, group)
+def _gather(ours: Any, group: Any, state: Any) -> list[Any]:
+    everyone, gpu = [None] * dist.get_world_size(group), _own_gpu(group, state)
+    # NCCL sends objects through the current GPU, which is the first on every rank unless the script has set it.
+    with nullcontext() if gpu is None else torch.cuda.device(gpu):
+        dist.all_gather_object(everyone, ours, group)
     return everyone
+
+
+def _own_gpu(group: Any, state: Any) -> int | None:
+    """The GPU that the group is bound to, or that the script has set, or else the first that holds a leaf."""
+    bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    if bound is not None and bound.type == "cuda":
+        return int(bound.index)
+    gpus = set()
+    # What is wrong with a state is reported through the collective, so that must still run.
+    with suppress(Exception):
+        places = {str(leaf.device) for leaf in leaves_of(state).values() if kinds.is_array(leaf)}
+        gpus = {gpu_index(place) for place in places if place.startswith("cuda:")}
+    return (torch.cuda.current_device() or min(gpus)) if gpus else None
 
 
 def _first_error(everyone: list[Any]) -> Exception | None:

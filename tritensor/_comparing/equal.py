@@ -3,7 +3,7 @@
 from typing import Any
 
 from tritensor._arrays import kinds
-from tritensor._arrays.devices import CPU
+from tritensor._arrays.devices import CPU, before_read_back
 from tritensor._arrays.exports import to_torch
 from tritensor._arrays.operand import Operand
 from tritensor._executors.selection import executor_for
@@ -100,4 +100,5 @@ def _set(flag: Operand, value: bool) -> None:
 def _read(flag: Operand) -> bool | None:
     if not executor_for(flag.device).moves_data:
         return None
+    before_read_back.get()()
     return bool(flag.owner.item())

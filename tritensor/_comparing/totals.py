@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tritensor._arrays.devices import CPU
+from tritensor._arrays.devices import CPU, before_read_back
 from tritensor._arrays.operand import Operand
 from tritensor._executors.selection import executor_for
 from tritensor._layout.layout import Ints
@@ -44,6 +44,7 @@ def _zeros(slots: int, device: str) -> Operand:
 def _read(buffer: Operand) -> list[list[int]]:
     if not executor_for(buffer.device).moves_data:
         return [[0] * TOTALS] * buffer.form.shape[0]
+    before_read_back.get()()
     raw = buffer.owner if buffer.device == CPU else buffer.owner.cpu().numpy()
     rows: list[list[int]] = raw.view(np.uint64).reshape(-1, TOTALS).tolist()
     return rows

@@ -1,11 +1,14 @@
 """Every use of Triton's private API. Checked on Triton 3.6 to 3.9."""
 
+import copy
 import dataclasses
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from subprocess import CalledProcessError
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +19,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 from triton.backends.compiler import GPUTarget
+from triton.backends.driver import GPUDriver
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -55,7 +59,8 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
         dict(zip(names[len(variant.types) :], variant.constants, strict=True)),
         {place: [["tt.divisibility", alignment]] for place, alignment in variant.alignments},
     )
-    options = {"num_warps": variant.warps, "enable_fp_fusion": False}
+    # Patterns size their blocks for warps of 32 threads, and a wavefront of AMD's data-centre cards has 64.
+    options = {"num_warps": variant.warps * 32 // target.warp_size, "enable_fp_fusion": False}
     if target.backend == "cuda":
         # With no limit given, ptxas sometimes spills to reach the next step of occupancy.
         options["maxnreg"] = 128
@@ -71,7 +76,8 @@ def launcher_for(
     """
     driver, hooks = active_driver(), triton.knobs.runtime
     current_device, current_stream = driver.get_current_device, driver.get_current_stream
-    hooked, run = compiled[grid], compiled.run
+    with _building_c():
+        hooked, run = compiled[grid], compiled.run
     programs, function, metadata = grid[0], compiled.function, compiled.packed_metadata
     source_start, target_start = starts
 
@@ -90,7 +96,28 @@ def launcher_for(
 
 
 def active_driver() -> Any:
-    return triton.runtime.driver.active
+    """Triton's driver, which follows torch's current device and stream."""
+    with _building_c():
+        driver = triton.runtime.driver.active
+    # From Triton 3.8, a driver that was started before torch was imported stays on the default stream.
+    if driver.get_current_stream == getattr(driver, "_get_current_stream", None):
+        driver = copy.copy(driver)
+        GPUDriver.__init__(driver)
+    return driver
+
+
+@contextmanager
+def _building_c() -> Iterator[None]:
+    """Triton builds its driver, and on 3.6 each kernel's launcher, from C at their first use."""
+    try:
+        yield
+    except (RuntimeError, CalledProcessError, FileNotFoundError) as error:
+        if isinstance(error, RuntimeError) and "C compiler" not in str(error):
+            raise
+        raise RuntimeError(
+            "Triton could not build its launcher, which needs a C compiler and Python's headers; install them "
+            "(on Debian or Ubuntu: apt install gcc python3-dev), or name your compiler in CC"
+        ) from error
 
 
 def cuobjdump_path() -> str:
@@ -101,14 +128,28 @@ def cuobjdump_path() -> str:
 def interpret_programs(
     variant: Variant, arguments: tuple[Any, ...], programs: int, chosen: Iterable[int], watcher: Watcher
 ) -> None:
-    """Runs the chosen programs of a grid on host addresses, typed exactly as `compile_variant` types them."""
-    builder = interpreter.interpreter_builder
-    with language_lock, _interpreted_language(watcher), np.errstate(all="ignore"):
-        typed = _typed(arguments, variant.types)
-        builder.set_grid_dim(programs, 1, 1)
-        for program in chosen:
-            builder.set_grid_idx(program, 0, 0)
-            _as_python(variant.kernel.fn)(*typed, *variant.constants)
+    """Runs the chosen programs of a grid on host addresses, typed exactly as `compile_variant` types them.
+
+    They run in a thread of their own, which Ctrl-C never reaches. If it struck while Triton's language was being
+    patched or restored, some patches would stay, and nothing could be compiled afterwards.
+    """
+    builder, abandoned = interpreter.interpreter_builder, threading.Event()
+
+    def run() -> None:
+        with language_lock, _interpreted_language(watcher), np.errstate(all="ignore"):
+            typed = _typed(arguments, variant.types)
+            builder.set_grid_dim(programs, 1, 1)
+            for program in chosen:
+                if abandoned.is_set():
+                    return
+                builder.set_grid_idx(program, 0, 0)
+                _as_python(variant.kernel.fn)(*typed, *variant.constants)
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(run).result()
+        finally:
+            abandoned.set()
 
 
 def _typed(value: Any, name: Any) -> Any:

@@ -4,8 +4,8 @@ import os
 import warnings
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-import triton
 from platformdirs import user_cache_path
 
 from tritensor._optional import require
@@ -14,6 +14,13 @@ from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 
 # Card, Triton version, pattern.
 Key = tuple[str, str, str]
+
+
+class Tuned(NamedTuple):
+    """What tuning found for one pattern on one card."""
+
+    setting: Setting = DEFAULT_SETTING
+    lost_to_torch: bool = False
 
 
 def tuning_path() -> Path:
@@ -35,13 +42,17 @@ def pattern_of(plan: Plan) -> str | None:
 
 
 def key_of(pattern: str, index: int) -> Key:
-    return require("torch").cuda.get_device_name(index), triton.__version__, pattern
+    return require("torch").cuda.get_device_name(index), require("triton").__version__, pattern
 
 
 def setting_for(plan: Plan, index: int) -> Setting:
+    return tuned_for(plan, index).setting
+
+
+def tuned_for(plan: Plan, index: int) -> Tuned:
     winners = _winners()
     pattern = pattern_of(plan) if winners else None
-    return winners.get(key_of(pattern, index), DEFAULT_SETTING) if pattern else DEFAULT_SETTING
+    return winners.get(key_of(pattern, index), Tuned()) if pattern else Tuned()
 
 
 def forget() -> None:
@@ -49,7 +60,7 @@ def forget() -> None:
 
 
 @cache
-def _winners() -> dict[Key, Setting]:
+def _winners() -> dict[Key, Tuned]:
     """Read once a process, so a bad file warns once."""
     path = tuning_path()
     if not os.path.lexists(path):
