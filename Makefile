@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 OUT ?= results
 # The commit that `make diff-kernels` compares the working tree with.
 BASE ?= HEAD
-PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8
+PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 # What Triton's version can change. The searches and the long lists of shapes try the planner, and one run is enough.
 TRITON_TESTS = tests/kernels tests/executors tests/ops -m "not hypothesis" --ignore tests/kernels/test_classes.py \
 	-k "not numpy and not test_every_case and (test_patterns or not (sm_80 or gfx942))"
@@ -19,7 +19,7 @@ test: .venv-test/ready
 	$(PYTEST) $(ARGS)
 
 test-exhaustive: .venv-test/ready
-	$(PYTEST) -m exhaustive $(ARGS)
+	TRITENSOR_EXAMPLES=$${TRITENSOR_EXAMPLES:-150} $(PYTEST) -m "exhaustive or hypothesis" $(ARGS)
 
 cliffs: .venv-test/ready
 	.venv-test/bin/python -m tests.ptx.cliffs $(ARGS)

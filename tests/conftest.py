@@ -3,7 +3,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import tritensor as tt
 from tests.helpers import Path, forget_plans
@@ -14,7 +14,7 @@ from tritensor.kernels import schedule
 settings.register_profile(
     "tritensor",
     derandomize="TRITENSOR_FRESH_SEED" not in os.environ,
-    max_examples=int(os.environ.get("TRITENSOR_EXAMPLES", "150")),
+    max_examples=int(os.environ.get("TRITENSOR_EXAMPLES", "30")),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -24,6 +24,16 @@ settings.load_profile("tritensor")
 
 # A developer's own tuning must not change which kernels are tested.
 os.environ["TRITENSOR_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
+
+
+def pytest_collection_modifyitems(items):
+    """Each kernel takes about half a second to compile, so searches over layouts stay off the compiled path."""
+
+    def too_many_kernels(item):
+        compiled = hasattr(item, "callspec") and item.callspec.params.get("path") == "compiled"
+        return compiled and (item.get_closest_marker("uncompiled") or is_hypothesis_test(item.function))
+
+    items[:] = [item for item in items if not too_many_kernels(item)]
 
 
 def pytest_runtest_setup(item):

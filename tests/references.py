@@ -66,7 +66,10 @@ def fingerprint(x):
     data += bytes(-len(data) % 16)
     mask, sums = 2**64 - 1, [0, 0]
     lanes = 0x6A09E667F3BCC909, 0xBB67AE8584CAA73B, 0x3C6EF372FE94F82B, 0xA54FF53A5F1D36F1
-    for group, words in enumerate(struct.iter_unpack("<4I", data)):
+    groups = np.frombuffer(data, "<u4").reshape(-1, 4)
+    # A group of zeros adds nothing.
+    for group in np.unique(np.flatnonzero(groups) // 4).tolist():
+        words = groups[group].tolist()
         key = (group + 1) * 0x9E3779B97F4A7C15 & mask
         key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & mask
         key = (key ^ key >> 27) * 0x94D049BB133111EB & mask

@@ -16,6 +16,7 @@ from tritensor._plan.forms import CACHE_SIZE
 CACHE = type(cache(print))
 
 
+@pytest.mark.exhaustive
 def test_100_000_shapes_leave_no_more_behind_than_20_000():
     x, held = tt.wrap(np.zeros(2000, np.int16)), []
     calls = [tt.copy, tt.fingerprint, lambda v: tt.flip(v, 1, scale=2), lambda v: tt.compare(v, v[::-1])]

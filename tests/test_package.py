@@ -8,6 +8,7 @@ from shutil import copytree, ignore_patterns
 import pytest
 
 from tests.commands import ROOT
+from tests.marks import matrix
 
 USE = """
 import pickle, sys
@@ -59,7 +60,7 @@ def files_in(folder):
     }
 
 
-@pytest.fixture(scope="module", params=["wheel", "sdist", "git"])
+@pytest.fixture(scope="module", params=matrix(["wheel", "sdist", "git"], quick=["wheel"]))
 def site(request, tmp_path_factory):
     """A folder that pip has installed the working tree into, with no network."""
     base = tmp_path_factory.mktemp(request.param)

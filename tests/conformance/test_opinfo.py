@@ -10,6 +10,9 @@ from hypothesis import settings
 
 import tritensor as tt
 from tests.helpers import ONE_OF_EACH_SIZE, assert_same_bits, assert_same_values, host
+from tests.marks import matrix
+
+pytestmark = pytest.mark.uncompiled
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ IN_PLACE = {
 # The other operators had no error inputs in torch 2.13. Any that they gain are run too.
 LEAST_ERRORS = {"as_strided_scatter": 1, "item": 3, "narrow": 7, "reshape": 6, "reshape_as": 1, "view": 6, "view_as": 1}
 
-each_item_size = pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE)
+each_item_size = pytest.mark.parametrize("dtype", matrix(ONE_OF_EACH_SIZE, quick=["bfloat16"]))
 
 
 def samples_of(op, path, dtype):

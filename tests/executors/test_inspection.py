@@ -13,6 +13,7 @@ from triton.runtime import interpreter
 
 import tritensor as tt
 from tests.helpers import plans_of
+from tests.marks import matrix
 from tritensor._arrays.kinds import describe
 from tritensor._executors.selection import executor_for
 from tritensor._triton.internals import language_lock
@@ -119,7 +120,7 @@ def test_explain_when_nothing_is_launched():
         assert "nothing" in str(report)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", matrix(TARGETS, quick=["sm_80", "gfx942"]))
 def test_every_listed_target_compiles(target):
     assert target in str(tt.explain(tt.flip, np.zeros(64, np.float32), 0, dtype="float8_e4m3fn", target=target))
 

@@ -212,7 +212,7 @@ def profiler_hooks():
 @pytest.mark.parametrize(
     "scenario",
     [
-        every_pattern,
+        pytest.param(every_pattern, marks=pytest.mark.exhaustive),
         torch_tensors_take_the_shortcut,
         fused_calls_are_one_launch,
         a_state_is_read_back_once_for_each_device,

@@ -3,6 +3,7 @@
 import numpy as np
 
 import tritensor as tt
+from tests import references
 from tests.helpers import random_numbers
 
 
@@ -83,4 +84,4 @@ def on_path(path, source):
 def case(name):
     """The source, and a contiguous array of what copying it should give."""
     _, source, dtype = CASES[name]
-    return source, tt.copy(source, dtype=dtype, memory_format="contiguous")
+    return source, references.fused(source, [], dtype).copy(order="C")

@@ -24,6 +24,7 @@ def launches(*groups):
     return {workload.name: launch_of(workload.case()) for workload in select(groups)}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("groups", "middle", "worst"), [(("basic", "equal"), 40, 60), (("real",), 48, 120)])
 def test_instruction_cost(groups, middle, worst):
     costs = {name: launch.instruction_cost for name, launch in launches(*groups).items()}
@@ -31,11 +32,13 @@ def test_instruction_cost(groups, middle, worst):
     assert max(costs.values()) <= worst, costs
 
 
+@pytest.mark.exhaustive
 def test_the_cost_of_compare_and_fingerprint_on_contiguous_floats():
     costs = [launch.instruction_cost for name, launch in launches("compare").items() if "channels_last" not in name]
     assert (len(costs), median(costs) <= 120, max(costs) <= 180) == (4, True, True), costs
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name",
     [each.name for each in select("fused") if each.channel_dim and not each.samples]
@@ -46,6 +49,7 @@ def test_per_channel_terms_add_at_most_25(name):
     assert fused.instruction_cost <= plain.instruction_cost + 25
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("samples", [False, True])
 @pytest.mark.parametrize(("channels", "dtype"), [(2, "bfloat16"), (3, "bfloat16"), (3, "float32"), (4, "float16")])
 @pytest.mark.parametrize("memory_format", ["contiguous", "channels_last"])
@@ -56,12 +60,14 @@ def test_the_larger_blocks_of_terms_do_not_spill(samples, channels, dtype, memor
     assert not launch.code.spilled
 
 
+@pytest.mark.exhaustive
 def test_basic_accesses_are_16_bytes_wide():
     for name, launch in launches("basic", "equal").items():
         assert launch.code.load_bytes == (16,), name
         assert launch.code.store_bytes == ((16,) if launch.plan.writes else (1,)), name
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("groups", [("basic", "equal"), ("real",), ("small",), ("fused",), ("compare",)])
 def test_sector_waste_and_the_guards(groups):
     for name, launch in launches(*groups).items():
@@ -72,6 +78,7 @@ def test_sector_waste_and_the_guards(groups):
         assert launch.grid[0] >= MULTIPROCESSORS or launch.plan.traffic < 2 * 2**20, name
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", [(4096, 4096), (4097, 4099), (4096, 4099)])
 @pytest.mark.parametrize("step", [1, 2])
 def test_tiles_cross_shared_memory(shape, step):

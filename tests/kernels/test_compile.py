@@ -10,18 +10,19 @@ import torch
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, np_dtype
 from tests.kernels.cases import CASES, LONG_PLANES, ONE_OF_EACH_PATTERN, SWAPS, case
+from tests.ptx import sass
 from tritensor._triton import report
 from tritensor.kernels import schedule
 from tritensor.kernels.schedule import SETTINGS
 
-pytestmark = pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+pytestmark = [pytest.mark.exhaustive, pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])]
 
 
 def compiled(function, *args, target, **kwargs):
     launches = tt.explain(function, *args, target=target, **kwargs).launches
     for launch in launches:
         assert launch.compiled.asm["hsaco" if target.startswith("gfx") else "cubin"]
-        assert target.startswith("gfx") or not launch.code.spilled
+        assert target.startswith("gfx") or not sass.resources(launch.compiled.asm["cubin"])["STACK"]
     return launches[0].compiled
 
 
@@ -29,7 +30,11 @@ def zeros(dtype):
     return np.zeros(64, np_dtype(dtype))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "index_bits"),
+    [*((name, 32) for name in CASES), *((name, 64) for name in ONE_OF_EACH_PATTERN)],
+    indirect=["index_bits"],
+)
 def test_patterns(name, target, index_bits):
     source, expected = case(name)
     pattern = CASES[name][0]

@@ -7,8 +7,9 @@ import pytest
 
 import tritensor as tt
 from tests.helpers import assert_same_bits, plans_of, random_numbers
-from tests.kernels.cases import CASES, case, on_path
+from tests.kernels.cases import CASES, ONE_OF_EACH_PATTERN, case, on_path
 from tests.kernels.watching import watching
+from tests.marks import matrix
 from tritensor import kernels
 
 
@@ -38,7 +39,7 @@ def test_each_byte_is_written_once(name, index_bits):
     assert {variant.types[3] for variant in seen.variants} == {f"i{index_bits}"}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", matrix(CASES, quick=ONE_OF_EACH_PATTERN))
 def test_on_every_path(path, name, size_class):
     source, expected = case(name)
     x = on_path(path, source)

@@ -1,5 +1,7 @@
 """Every kernel over every pattern, at every tunable setting. The interpreter refuses any access out of bounds."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from tests import references
 from tests.helpers import assert_same_bits, np_dtype, random_bits, with_setting
 from tests.kernels.cases import CASES, LONG_PLANES, ONE_OF_EACH_PATTERN, SWAPS, on_path
 from tests.kernels.watching import byte_addresses, watching
+from tests.marks import matrix
 from tritensor.kernels.schedule import SETTINGS
 
 
@@ -30,16 +33,14 @@ def copy(path, source, dtype, scale=None, bias=None, samples=None):
 
 def terms(path, source, dtype, **more):
     """One varies along the fastest dim, and the other along all the rest."""
-    if "complex" not in dtype:
-        generator = np.random.default_rng(1)
-        scale = generator.random(source.shape[-1], np.float32)
-        copy(path, source, dtype, scale, generator.integers(0, 20, (*source.shape[:-1], 1)).astype(np.float16), **more)
+    generator = np.random.default_rng(1)
+    scale = generator.random(source.shape[-1], np.float32)
+    copy(path, source, dtype, scale, generator.integers(0, 20, (*source.shape[:-1], 1)).astype(np.float16), **more)
 
 
 def channel_terms(path, source, dtype):
-    if "complex" not in dtype:
-        scale = np.linspace(0.25, 1, source.shape[1], dtype=np.float32).reshape(-1, *[1] * (source.ndim - 2))
-        copy(path, source, dtype, scale, 3 * scale)
+    scale = np.linspace(0.25, 1, source.shape[1], dtype=np.float32).reshape(-1, *[1] * (source.ndim - 2))
+    copy(path, source, dtype, scale, 3 * scale)
 
 
 def samples(path, source, dtype):
@@ -47,7 +48,8 @@ def samples(path, source, dtype):
         source = source[..., ::-1] if source.ndim > 1 else source[::-1].reshape(1, -1)
     chosen = np.arange(len(source)) % 3 != 1
     copy(path, source, dtype, samples=chosen)
-    terms(path, source, dtype, samples=~chosen)
+    if "complex" not in dtype:
+        terms(path, source, dtype, samples=~chosen)
 
 
 def equal(path, source, dtype):
@@ -71,14 +73,36 @@ def fingerprint(path, source, dtype):
 TASKS = {task.__name__: task for task in (copy, channel_terms, samples, equal, compare, fingerprint)}
 
 
-@pytest.mark.parametrize("task", [terms, samples, compare, fingerprint])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.exhaustive
+@pytest.mark.uncompiled
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        (name, task)
+        for name, (_, _, dtype) in CASES.items()
+        for task in (terms, samples, compare, fingerprint)
+        if not (task is terms and "complex" in dtype)
+    ],
+)
 def test_every_case(path, size_class, name, task):
     task(path, *CASES[name][1:])
 
 
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("name", ONE_OF_EACH_PATTERN)
+def test_every_pattern_under_every_task(path, size_class, name, task):
+    TASKS[task](path, *CASES[name][1:])
+
+
+@pytest.mark.parametrize("path", ["compiled"], indirect=True)
+@pytest.mark.parametrize(("name", "task"), list(zip(ONE_OF_EACH_PATTERN, cycle(TASKS))))
+def test_each_pattern_and_each_task_as_compiled_code(path, name, task):
+    """The few that `make test` has time to compile."""
+    TASKS[task](path, *CASES[name][1:])
+
+
 @pytest.mark.parametrize("path", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+@pytest.mark.parametrize("setting", matrix(SETTINGS, quick=SETTINGS[-1:]), ids=str)
 @pytest.mark.parametrize("task", TASKS)
 def test_every_pattern_at_every_setting(path, task, setting):
     with with_setting(path, setting), watching() as seen:
@@ -104,7 +128,8 @@ def test_every_pattern_with_wide_offsets(path, index_bits, task):
 @pytest.mark.parametrize("name", LONG_PLANES)
 def test_slabs(path, size_class, index_bits, name):
     with watching() as seen:
-        channel_terms(path, *LONG_PLANES[name])
+        if "complex" not in LONG_PLANES[name][1]:
+            channel_terms(path, *LONG_PLANES[name])
         copy(path, *LONG_PLANES[name], samples=np.array([False, True]))
     assert all(variant.types[-2].slabs for variant in seen.variants)
 
@@ -124,7 +149,7 @@ def patterns_in(seen):
     return {variant.constants[0].__name__ for variant in seen.variants}
 
 
-@pytest.mark.parametrize("setting", SETTINGS, ids=str)
+@pytest.mark.parametrize("setting", matrix(SETTINGS, quick=SETTINGS[:1]), ids=str)
 @pytest.mark.parametrize("pattern", SWAPS)
 def test_a_swap_writes_each_byte_at_most_once(path, size_class, index_bits, pattern, setting):
     shape, dtype, dims = SWAPS[pattern]

@@ -12,6 +12,7 @@ import torch
 
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, FLOATS, INTEGERS, Path, assert_same_values, host, np_dtype, random_bits
+from tests.marks import matrix
 from tritensor._executors.selection import using
 from tritensor._triton.interpreter import InterpreterExecutor
 
@@ -118,7 +119,7 @@ def test_every_pair_of_dtypes(path, size_class, source):
         assert_same_values(tt.copy(x, dtype=target), reference(values, target))
 
 
-@pytest.mark.parametrize("source", ["int16", "uint16", "float16", "bfloat16"])
+@pytest.mark.parametrize("source", matrix(["int16", "uint16", "float16", "bfloat16"], quick=["bfloat16"]))
 def test_every_16_bit_value_to_every_dtype(path, source):
     values = every_value(source)
     x = path.torch(values)

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import tritensor as tt
 from tests.commands import output_of
+from tests.marks import matrix
 from tritensor import perf
 from tritensor._numpy import executor
 from tritensor.perf import clocks, machines, memory, plots, sweeping, tables
@@ -72,7 +73,8 @@ def test_a_peer_that_cannot_run_loses_one_ratio():
     assert record["vs_copy"] > 0
 
 
-@pytest.mark.parametrize("workload", select(), ids=lambda workload: workload.name)
+@pytest.mark.uncompiled
+@pytest.mark.parametrize("workload", matrix(select(), quick=select(["fused", "equal"])), ids=lambda each: each.name)
 def test_the_gpus_trial_on_each_path(path, workload):
     trial = TorchTrial(workload.case().resized(2**16), path.device)
     assert trial.check()

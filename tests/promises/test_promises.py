@@ -17,6 +17,7 @@ import tritensor as tt
 from tests.helpers import assert_same_bits
 from tests.promises import samples
 from tritensor._triton import internals, tuning, tuning_file
+from tritensor.kernels.schedule import Setting
 from tritensor.perf.cli import main
 from tritensor.perf.workloads import select
 

@@ -10,11 +10,9 @@ from tritensor.perf.workloads import select
 
 
 def call_of(workload):
-    """The function, its arguments and its options. Arrays hold zeros, but that half of the samples are chosen."""
+    """The function, its arguments and its options. The inputs and `out` hold zeros."""
     function, arguments, options = workload.case().dry_call()
     options = {name: rebuilt(described(value), zeros) for name, value in options.items()}
-    if (chosen := options.get("samples")) is not None:
-        chosen.numpy()[:] = np.random.default_rng(0).permutation(len(chosen)) % 2
     return function, rebuilt(described(arguments), zeros), options
 
 

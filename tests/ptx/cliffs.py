@@ -67,7 +67,7 @@ def measure(function, *args, **kwargs):
         fetched=totals["sectors read"] * SECTOR / max(totals["read"], 1),
         sent=totals["sectors written"] * SECTOR / max(totals["written"], 1),
         conflicts=totals["conflicts"] / max(totals["shared wavefronts"], 1),
-        registers=max((sass.registers(kernel.asm["cubin"]) for kernel in kernels), default=0),
+        registers=max((sass.resources(kernel.asm["cubin"])["REG"] for kernel in kernels), default=0),
     )
 
 

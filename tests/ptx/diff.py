@@ -43,7 +43,7 @@ class Code:
         return {
             "launches": len(self._launches),
             "programs": sum(programs for programs, _, _ in self._launches),
-            "registers": max((sass.registers(cubin) for _, _, cubin in self._launches), default=0),
+            "registers": max((sass.resources(cubin)["REG"] for _, _, cubin in self._launches), default=0),
         }
 
     def branches(self):

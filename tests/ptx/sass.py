@@ -40,8 +40,10 @@ def issued(cubin, kernel, warps):
     return counts
 
 
-def registers(cubin):
-    return int(re.search(r"REG:(\d+)", _output(triton.knobs.nvidia.cuobjdump, cubin, "-res-usage"))[1])
+def resources(cubin):
+    """Such as "REG", a thread's registers, and "STACK", the bytes that it spills to."""
+    usage = _output(triton.knobs.nvidia.cuobjdump, cubin, "-res-usage")
+    return {name: int(count) for name, count in re.findall(r"\b([A-Z]+):(\d+)", usage)}
 
 
 def _output(tool, cubin, *options):

@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
 import tritensor as tt
+from tests.marks import matrix
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -31,7 +32,7 @@ def writes(x, out, flag):
     return tt.equal(out[1:], x * 2, out=flag) & tt.equal(x, x.double(), out=flag.clone())
 
 
-@pytest.fixture(params=["eager", "aot_eager", "inductor"])
+@pytest.fixture(params=matrix(["eager", "aot_eager", "inductor"], quick=["eager", "aot_eager"]))
 def backend(request):
     if request.param == "inductor" and not shutil.which("g++"):
         pytest.skip("Inductor needs g++")
@@ -120,7 +121,7 @@ DERIVATIVES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"], indirect=True)
+@pytest.mark.parametrize("backend", matrix(["eager", "aot_eager"], quick=["aot_eager"]), indirect=True)
 @pytest.mark.parametrize("name", DERIVATIVES)
 def test_forward_mode_inside(name, backend):
     def ours(x):

@@ -12,12 +12,13 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tritensor as tt
+from tests.marks import matrix
 from tests.references import torch_fused
 from tests.training.processes import ranks
 from tritensor.distributed import diverged
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=matrix([2, 3], quick=[2]))
 def run(request, tmp_path_factory):
     with ranks(request.param, tmp_path_factory.mktemp("gloo")) as run:
         yield run

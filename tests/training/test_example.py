@@ -7,6 +7,7 @@ import torch
 from tests.commands import ROOT, TORCHRUN, output_of
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("launcher", [[sys.executable], TORCHRUN], ids=["alone", "two processes"])
 def test_the_loss_falls_as_it_does_in_plain_torch(launcher):
     ours, plain = (
