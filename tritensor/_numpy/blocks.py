@@ -1,6 +1,7 @@
 """Cutting a walk into blocks that stay in the cache, which also bounds every temporary."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import isqrt
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tritensor._layout.layout import Ints
+from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.walk import Axis
 
 # Its dims are a walk's axes, slowest first.
@@ -15,27 +18,26 @@ Array = NDArray[Any]
 Block = tuple[slice, ...]
 
 _BLOCK_BYTES = 512 * 1024
-_BLOCKS_PER_PIECE = 2
 
 
 def block_shape(axes: Sequence[Axis], item_bytes: int) -> tuple[int, ...]:
     """The extents of a block, slowest axis first."""
-    sizes, strides = [axis.size for axis in reversed(axes)], [axis.source for axis in reversed(axes)]
+    sizes, strides = zip(*((axis.size, axis.source) for axis in reversed(axes)), strict=True)
     # Narrow items pass through temporaries of wider ones.
     return _extents(sizes, strides, _BLOCK_BYTES // max(item_bytes, 4))
 
 
-def piece_bytes() -> int:
-    return _BLOCKS_PER_PIECE * _BLOCK_BYTES
+def blocks_of(source: Array, item_bytes: int, times: int = 1) -> Iterator[Block]:
+    """The blocks of a copy, or boxes of `times` that size. The target's dims run from slowest to fastest."""
+    return blocks(source.shape, _extents(source.shape, source.strides, times * _BLOCK_BYTES // item_bytes))
 
 
-def pieces(target: Array, source: Array) -> Iterator[Block]:
-    """The boxes that threads take in turn. Each holds several blocks."""
-    items = piece_bytes() // max(target.itemsize, source.itemsize)
-    return blocks(target.shape, _extents(target.shape, source.strides, items))
+def count_blocks(size_bytes: int) -> float:
+    return size_bytes / _BLOCK_BYTES
 
 
-def _extents(shape: Sequence[int], source_strides: Sequence[int], items: int) -> tuple[int, ...]:
+@lru_cache(CACHE_SIZE)
+def _extents(shape: Ints, source_strides: Ints, items: int) -> tuple[int, ...]:
     """Of a box of up to this many items. The source's fastest dims get a square's side, and the target's the rest."""
     extents, held = [1] * len(shape), 1
     by_target = range(len(shape))[::-1]
@@ -43,7 +45,9 @@ def _extents(shape: Sequence[int], source_strides: Sequence[int], items: int) ->
     for order, limit in ((by_source, isqrt(items)), (by_target, items)):
         for dim in order:
             others = held // extents[dim]
-            extents[dim] = min(shape[dim], max(limit // others, extents[dim]))
+            fits = limit // others
+            # A multiple of 64 items keeps the edges on cache lines.
+            extents[dim] = shape[dim] if shape[dim] <= fits else max(fits - fits % 64 or fits, extents[dim])
             held = others * extents[dim]
     return tuple(extents)
 

@@ -56,6 +56,8 @@ def _saturated(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     limits = np.iinfo(dtype)
     # Both bounds are zero or powers of two, so they are exact as floats.
     low, above = float(limits.min), float(limits.max + 1)
+    if values.size and low <= values.min() and values.max() < above:
+        return values.astype(dtype)
     whole = np.where((values > low) & (values < above), values, 0).astype(dtype)
     whole[values <= low] = limits.min
     whole[values >= above] = limits.max

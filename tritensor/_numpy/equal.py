@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays.dtypes import NUMPY_DTYPES
-from tritensor._numpy.blocks import Array, block_shape, blocks
+from tritensor._numpy.blocks import Array, blocks_of
 from tritensor._numpy.casts import cast, resolve
+from tritensor._numpy.restriding import packed
 from tritensor._numpy.threads import all_pieces
 from tritensor._plan.elements import BITS, Element
 from tritensor._plan.tasks import Equal
@@ -16,8 +17,9 @@ from tritensor._plan.walk import Walk
 
 def all_equal(walk: Walk, task: Equal, first: Array, second: Array) -> bool:
     elements = walk.source.element, walk.target.element
-    cuts = blocks(first.shape, block_shape(walk.axes, walk.item_bytes))
-    return all_pieces(lambda block: same(first[block], second[block], elements, task), cuts)
+    # Values that are not compared as they lie pass through temporaries of 32-bit items.
+    cuts = blocks_of(first, walk.item_bytes if task.packed else max(walk.item_bytes, 4))
+    return all_pieces(lambda block: same(packed(first[block]), packed(second[block]), elements, task), cuts)
 
 
 def same(first: NDArray[Any], second: NDArray[Any], elements: tuple[Element, Element], task: Equal) -> bool:
