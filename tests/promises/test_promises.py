@@ -10,7 +10,6 @@ import pytest
 import torch
 import triton
 from click.testing import CliRunner
-from tritensor._plan.schedule import Setting
 from triton.backends.compiler import GPUTarget
 
 import tritensor as tt
