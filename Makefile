@@ -7,8 +7,8 @@ OUT ?= results
 BASE ?= HEAD
 PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 # What Triton's version can change. The searches and the long lists of shapes try the planner, and one run is enough.
-TRITON_TESTS = tests/kernels tests/executors tests/ops -m "not hypothesis" --ignore tests/kernels/test_classes.py \
-	-k "not numpy and not test_every_case and (test_patterns or not (sm_80 or gfx942))"
+TRITON_TESTS = tests/kernels tests/executors tests/ops tests/ptx -k "not numpy" \
+	-m "every_triton or not (exhaustive or hypothesis)"
 
 .PHONY: bench test test-exhaustive cliffs diff-kernels lint test-oldest-triton test-numpy-alone gpu rehearse-gpu
 

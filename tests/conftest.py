@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(items):
 
     def too_many_kernels(item):
         compiled = hasattr(item, "callspec") and item.callspec.params.get("path") == "compiled"
-        return compiled and (item.get_closest_marker("uncompiled") or is_hypothesis_test(item.function))
+        return compiled and (item.get_closest_marker("many_kernels") or is_hypothesis_test(item.function))
 
     items[:] = [item for item in items if not too_many_kernels(item)]
 

@@ -12,7 +12,7 @@ import tritensor as tt
 from tests.helpers import ONE_OF_EACH_SIZE, assert_same_bits, assert_same_values, host
 from tests.marks import matrix
 
-pytestmark = pytest.mark.uncompiled
+pytestmark = pytest.mark.many_kernels
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ def test_each_byte_is_written_once(name, index_bits):
     assert {variant.types[3] for variant in seen.variants} == {f"i{index_bits}"}
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("name", matrix(CASES, quick=ONE_OF_EACH_PATTERN))
 def test_on_every_path(path, name, size_class):
     source, expected = case(name)

@@ -74,7 +74,7 @@ TASKS = {task.__name__: task for task in (copy, channel_terms, samples, equal, c
 
 
 @pytest.mark.exhaustive
-@pytest.mark.uncompiled
+@pytest.mark.many_kernels
 @pytest.mark.parametrize(
     ("name", "task"),
     [
@@ -88,6 +88,7 @@ def test_every_case(path, size_class, name, task):
     task(path, *CASES[name][1:])
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("name", ONE_OF_EACH_PATTERN)
 def test_every_pattern_under_every_task(path, size_class, name, task):
@@ -149,6 +150,7 @@ def patterns_in(seen):
     return {variant.constants[0].__name__ for variant in seen.variants}
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("setting", matrix(SETTINGS, quick=SETTINGS[:1]), ids=str)
 @pytest.mark.parametrize("pattern", SWAPS)
 def test_a_swap_writes_each_byte_at_most_once(path, size_class, index_bits, pattern, setting):

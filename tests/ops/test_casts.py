@@ -13,6 +13,7 @@ import torch
 import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, FLOATS, INTEGERS, Path, assert_same_values, host, np_dtype, random_bits
 from tests.marks import matrix
+from tests.ptx.launches import as_compiled
 from tritensor._executors.selection import using
 from tritensor._triton.interpreter import InterpreterExecutor
 
@@ -111,6 +112,7 @@ def targets_of(source):
     return [target for target in DTYPES if target != source and (source not in COMPLEX or target in ["bool", *COMPLEX])]
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("source", DTYPES)
 def test_every_pair_of_dtypes(path, size_class, source):
     values = samples(source)
@@ -127,6 +129,7 @@ def test_every_16_bit_value_to_every_dtype(path, source):
         assert_same_values(tt.copy(x, dtype=target), reference(values, target))
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("source", ["float32", "float64"])
 @pytest.mark.parametrize("target", FLOATS[:4])
 def test_every_tie_of_a_narrow_float(path, source, target):
@@ -134,10 +137,11 @@ def test_every_tie_of_a_narrow_float(path, source, target):
     assert_same_values(tt.copy(path.torch(values), dtype=target), reference(values, target))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("float8", FLOATS[:2])
-def test_float8_on_a_card_that_lacks_it(float8):
+def test_float8_on_a_card_that_lacks_it(float8, compiled):
     wide = np.concatenate([samples("float32"), ties_of(float8, "float32")])
-    with using(InterpreterExecutor("sm_80")):
+    with as_compiled(target="sm_80") if compiled else using(InterpreterExecutor("sm_80")):
         for values, target in ((wide, float8), (samples(float8), "float32")):
             assert_same_values(tt.copy(values, dtype=target), reference(values, target))
 

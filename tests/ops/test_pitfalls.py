@@ -136,7 +136,7 @@ def test_more_than_2_31_items_over_a_small_span(path):
     side = 46_400
     first, second = np.zeros(2 * side, np.uint8), np.zeros(2 * side, np.uint8)
     # The interpreter would take hours to reach the end. tests/kernels/test_wide.py runs its last blocks alone.
-    second[0 if path.name == "interpreter" else 2 * side - 2] = 1
+    second[0 if path.name in ("interpreter", "compiled") else 2 * side - 2] = 1
     a, b = (path.wrap(values).as_strided((side, side), (1, 1)) for values in (first, second))
     assert plans_of(tt.equal, a, b)[0].walk.items > 2**31
     assert not tt.equal(a, b)

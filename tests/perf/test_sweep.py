@@ -73,7 +73,7 @@ def test_a_peer_that_cannot_run_loses_one_ratio():
     assert record["vs_copy"] > 0
 
 
-@pytest.mark.uncompiled
+@pytest.mark.many_kernels
 @pytest.mark.parametrize("workload", matrix(select(), quick=select(["fused", "equal"])), ids=lambda each: each.name)
 def test_the_gpus_trial_on_each_path(path, workload):
     trial = TorchTrial(workload.case().resized(2**16), path.device)

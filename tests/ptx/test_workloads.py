@@ -15,6 +15,8 @@ from tests.ptx.calls import zeros
 from tests.ptx.launches import as_compiled
 from tritensor.perf.workloads import select
 
+pytestmark = pytest.mark.every_triton
+
 WORKLOADS = {workload.name: workload.case() for workload in select()}
 REDUCTIONS = ("equal", "unequal", "compare", "fingerprint")
 
