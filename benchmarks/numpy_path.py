@@ -37,7 +37,7 @@ def measure(case: Case, threads: int) -> tuple[float, list[float]]:
     trial = HostTrial(case)
     if not trial.check():
         raise click.ClickException(f"wrong result for {case}")
-    x, out = trial.source, trial.expected
+    x, out = trial.inputs[0], trial.expected
     x_tensor, out_tensor = tt.wrap(x).torch(), tt.wrap(out).torch()
     ours = partial(tt.flip, x, case.flips, out=out)
     alone = seconds(partial(np.copyto, out, np.flip(x, case.flips), "unsafe"), 1) / seconds(ours, 1)
@@ -54,7 +54,7 @@ def main(workloads: tuple[str, ...]) -> None:
     table = Table("workload", "GB/s", *COLUMNS, title=f"Our speed over each peer's, with {threads} threads")
     for workload in select(workloads or ("basic", "real")):
         case = workload.case().resized(TRAFFIC)
-        if case.op == "copy" and not case.option_shapes:
+        if case.op == "copy" and not case.is_fused:
             taken, ratios = measure(case, threads)
             rows.append(ratios)
             table.add_row(workload.name, f"{case.traffic / taken / 1e9:.1f}", *(f"{each:.2f}" for each in ratios))

@@ -21,7 +21,6 @@ PEERS = {
     "assert_close": ("assert_close", "torch"),
     "cupy": ("CuPy", "cupy"),
 }
-_TORCH_FORMATS: dict[str | None, str] = {"contiguous": "contiguous_format", "preserve": "preserve_format"}
 
 # Takes a trial's inputs, its `other` and its eager options.
 Function = Callable[[list[Any], Any, dict[str, Any]], Any]
@@ -83,7 +82,8 @@ def _array_function(case: Case, library: Any) -> Function:
 
 
 def _torch_function(case: Case, torch: Any, peer: str) -> Function:
-    dtype, memory_format = getattr(torch, case.out_dtype), _TORCH_FORMATS.get(case.out_format, case.out_format)
+    dtype, name = getattr(torch, case.out_dtype), case.out_format
+    memory_format = name and getattr(torch, name if "channels" in name else f"{name}_format")
     allocates = eager.allocates(case) or bool(case.flips or case.inputs[0].flips)
 
     def function(inputs: list[Any], other: Any, options: dict[str, Any]) -> Any:
@@ -92,11 +92,11 @@ def _torch_function(case: Case, torch: Any, peer: str) -> Function:
             return torch.hash_tensor(y)
         if case.op == "flip_":
             return inputs[0].copy_(y)
-        if case.op in MOVES and not memory_format:
+        if case.op in MOVES and not case.out_format:
             return other.copy_(y)
         if case.op in MOVES:
-            y = y.to(dtype, memory_format=getattr(torch, memory_format), copy=not allocates)
-            return y if case.out_format == "preserve" else y.contiguous(memory_format=getattr(torch, memory_format))
+            y = y.to(dtype, memory_format=memory_format, copy=not allocates)
+            return y if case.out_format == "preserve" else y.contiguous(memory_format=memory_format)
         # On a GPU this is what torch.equal and torch.allclose run, less the read-back, which is timed apart.
         if peer == "compile" or (peer == "torch" and y.is_cuda):
             return (torch.isclose(y, other, **TOLERANCES) if case.op == "compare" else y == other).all()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib import rc_context
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -75,7 +76,7 @@ def _curves(series: dict[str, list[Record]]) -> Figure:
     columns = min(len(ranked), 4)
     rows = -(-len(ranked) // columns)
     figure = Figure((max(3.2 * columns, 8), min(1.5 + 2.4 * rows, 200)), layout="constrained")
-    curves = {}
+    curves: dict[str, Artist] = {}
     for place, (title, records) in enumerate(ranked, 1):
         axes = figure.add_subplot(rows, columns, place)
         _draw_curves(axes, records)

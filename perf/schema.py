@@ -147,7 +147,7 @@ class Workload(_Array):
     pattern_from: str = ""
     calls: Size | None = None
     called_from: list[str] = Field(default=[], fail_fast=True)
-    taken_by: Literal["accelerate", "tritensor"] | None = None
+    accelerate: StrictBool | None = None
 
     @model_validator(mode="before")
     @classmethod

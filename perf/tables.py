@@ -34,7 +34,7 @@ def sweep_table(records: list[Record]) -> Table:
     peers = peers_in(records)
     on_gpu = any(record.get("host_seconds") for record in records)
     titles = (f"x {PEER_TITLES[peer]}".replace(" ", "\n", 1) for peer in peers)
-    table = _table("µs", "±%", "GB/s", *titles, *["host\nµs"] * on_gpu)
+    table = plain_table("µs", "±%", "GB/s", *titles, *["host\nµs"] * on_gpu)
     table.caption = "x: tritensor's speed over the peer's. ±%: interquartile range."
     labelled = list(zip(labels_of(records), records, strict=True))
     for group in dict.fromkeys(record["group"] for record in records):
@@ -61,7 +61,7 @@ def sweep_table(records: list[Record]) -> Table:
 
 def memory_table(records: list[Record]) -> Table:
     peers = [peer for peer in peers_in(records, "{}_peak_bytes") if peer != "copy"]
-    table = _table("input and\noutput", "tritensor", *(PEER_TITLES[peer] for peer in peers))
+    table = plain_table("input and\noutput", "tritensor", *(PEER_TITLES[peer] for peer in peers))
     table.caption = "Peak MB allocated by one call, its result included."
     for label, record in zip(labels_of(records), records, strict=True):
         if record["peak_bytes"] is not None:
@@ -71,7 +71,7 @@ def memory_table(records: list[Record]) -> Table:
 
 
 def tuning_table(records: list[Record]) -> Table:
-    table = _table("pattern", "warps", "doublings", "x default", "x torch")
+    table = plain_table("pattern", "warps", "doublings", "x default", "x torch")
     for record in records:
         pattern = "failed" if record["error"] else record["pattern"] or "nothing to tune"
         columns = ("warps", "d"), ("doublings", "d"), ("vs_default", ".2f"), ("vs_torch", ".2f")
@@ -83,7 +83,7 @@ def tuning_table(records: list[Record]) -> Table:
 
 
 def workload_table(workloads: list[Workload]) -> Table:
-    table = _table("op", "result", "traffic")
+    table = plain_table("op", "result", "traffic")
     for group, members in groupby(workloads, lambda workload: workload.group):
         table.add_row(Text(group), style="bold")
         for workload in members:
@@ -96,7 +96,7 @@ def workload_table(workloads: list[Workload]) -> Table:
 
 def kernel_table(records: list[Record]) -> Table:
     """One row a workload. Where it takes several launches, the row has the worst of their figures."""
-    table = _table("kernel", "launches", "loads", "stores", "registers", "cost", "waste")
+    table = plain_table("kernel", "launches", "loads", "stores", "registers", "cost", "waste")
     table.caption = (
         "Compiled, not run. loads, stores: bytes an access. cost: instructions for 32 bytes. "
         "waste: bytes in the sectors touched, over the bytes used. --detail says why."
@@ -117,10 +117,10 @@ def kernel_table(records: list[Record]) -> Table:
     return table
 
 
-def _table(*titles: str) -> Table:
+def plain_table(*titles: str, first: str = "workload") -> Table:
     columns = (Column(title, justify="right") for title in titles)
     return Table(
-        Column("workload", overflow="fold"),
+        Column(first, overflow="fold"),
         *columns,
         box=box.HORIZONTALS,
         padding=(0, 1, 0, 0),

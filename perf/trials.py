@@ -137,7 +137,8 @@ class HostTrial(Trial):
     def _adopt(self, array: Any) -> Any:
         return array
 
-    _on_host = _adopt
+    def _on_host(self, x: Any) -> Any:
+        return x
 
     def _random(self, limit: int, count: int) -> Any:
         return self._generator.integers(0, limit, count, np.uint8)

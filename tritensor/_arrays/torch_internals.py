@@ -164,4 +164,4 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 def autograd_node_name() -> str | None:
     """Of the node whose backward this thread is running."""
     node = torch._C._current_autograd_node()
-    return node and node.name()
+    return node.name() if node else None

@@ -1,0 +1,1 @@
+"""`record`: the moves that a script makes, as workloads."""

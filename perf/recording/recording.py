@@ -1,0 +1,89 @@
+"""`record`, and the recording that it fills."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from io import StringIO
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group
+
+from tritensor._files import write_atomically
+from tritensor._layout.arguments import as_int
+from tritensor._optional import installed
+from tritensor.perf.recording.report import report
+from tritensor.perf.recording.rows import row_of
+from tritensor.perf.recording.tally import Entry, Tally
+from tritensor.perf.schema import Workload
+from tritensor.perf.workloads import FORMAT_VERSION, MOST_FILE_BYTES
+
+DEFAULT_MIN_BYTES = 2**20
+
+
+class Recording:
+    """The distinct moves seen so far, with the most bytes first. `str` of it is a table and a summary."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+
+    @property
+    def workloads(self) -> list[dict[str, Any]]:
+        """Rows of a workload file, which `sweep` and `tune` take as they are."""
+        rows = []
+        for name, entry in self._named().items():
+            row = {"name": name, "group": "recorded", **row_of(entry.case), "calls": entry.calls}
+            row |= {"called_from": [place.text for place in entry.ranked_places], "accelerate": not entry.why_not}
+            # torch makes a few moves that tritensor refuses, such as a cast from complex to real.
+            with suppress(ValueError):
+                Workload.model_validate(row)
+                rows.append(row)
+        return rows
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a workload file, with a row on each line."""
+        start, end = f'{{"version": {FORMAT_VERSION}, "workloads": [', "\n]}\n"
+        lines = [f"\n {json.dumps(row)}" for row in self.workloads]
+        fitting = sum(size <= MOST_FILE_BYTES - len(start + end) for size in accumulate(len(x) + 1 for x in lines))
+        write_atomically(Path(path), (start + ",".join(lines[:fitting]) + end).encode())
+        if fitting < len(lines):
+            warnings.warn(f"{path} is full: it has the largest {fitting:,} of {len(lines):,} moves", stacklevel=2)
+
+    def __rich__(self) -> Group:
+        return report(self._named(), self._tally.min_bytes)
+
+    def __str__(self) -> str:
+        text = StringIO()
+        Console(file=text, width=200, force_terminal=False, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def _named(self) -> dict[str, Entry]:
+        """A name such as "roll_3_attention" has the op, the rank by bytes, and the function that makes it."""
+        return {
+            f"{entry.case.op.rstrip('_')}_{rank}_{entry.ranked_places[0].function}": entry
+            for rank, entry in enumerate(self._tally.entries(), 1)
+        }
+
+
+@contextmanager
+def record(*, min_bytes: int = DEFAULT_MIN_BYTES) -> Iterator[Recording]:
+    """Notes each distinct move that reads and writes at least `min_bytes`, in every thread. It changes no result.
+
+    >>> import torch
+    >>> with record() as recording:
+    ...     y = torch.empty(64, 49, 768, device="meta").mT.reshape(64, -1)
+    >>> [(row["op"], row["strides"], row["calls"]) for row in recording.workloads]
+    [('copy', [37632, 1, 768], 1)]
+    """
+    if as_int(min_bytes, "min_bytes") < 0:
+        raise ValueError(f"min_bytes is {min_bytes}; it must be 0 or more")
+    tally = Tally(int(min_bytes))
+    with ExitStack() as stack:
+        if installed("torch"):
+            from tritensor.perf.recording.torch_moves import watching_torch
+
+            stack.enter_context(watching_torch(tally))
+        yield Recording(tally)

@@ -1,0 +1,59 @@
+"""A move that was seen, as a case and as the row of a workload file that gives the same case."""
+
+from itertools import groupby
+from typing import Any
+
+from tritensor._layout import formats, views
+from tritensor._layout.layout import Layout
+from tritensor._plan.elements import ELEMENTS
+from tritensor.perf.arrays import Strided
+from tritensor.perf.cases import JOINS, Case, Op
+
+_VECTOR_BYTES = 16
+
+
+def strided(dtype: str, layout: Layout) -> Strided:
+    """Of the offset only its alignment is kept, so the batches cut from one large array are all one layout."""
+    array = Strided.of(dtype, layout)
+    return array._replace(offset=array.offset % (_VECTOR_BYTES // ELEMENTS[dtype].size))
+
+
+def case_of(op: Op, inputs: list[Strided], result: Strided, **options: Any) -> Case:
+    """Where a format gives the result's layout, the case asks for it, as a call that allocates would."""
+    shape, layouts = result.shape, {}
+    for name in (formats.CONTIGUOUS, "channels_last", "channels_last_3d"):
+        if formats.is_contiguous(shape, result.strides, name):
+            layouts[name] = formats.format_strides(shape, name)
+    if op not in (*JOINS, "crop") and result.strides == formats.preserved_strides(shape, inputs[0].strides):
+        layouts[formats.PRESERVE] = result.strides
+    if not layouts or result.offset or result.flips:
+        return Case(op, tuple(inputs), result, None, **options)
+    name = next(iter(layouts))
+    return Case(op, tuple(inputs), result._replace(strides=layouts[name]), name, **options)
+
+
+def row_of(case: Case) -> dict[str, Any]:
+    row: dict[str, Any] = {"op": case.op, "dtype": case.dtype}
+    if case.op in JOINS:
+        row |= {"dim": case.dim, "inputs": [_input(array, len(list(run))) for array, run in groupby(case.inputs)]}
+    else:
+        row |= {"shape": list(case.inputs[0].shape), **_layout(case.inputs[0])}
+    row["out_dtype"] = case.out_dtype
+    row |= {"out_format": case.out_format} if case.out_format else _layout(case.result, "out_")
+    if case.op == "roll":
+        row |= {"shifts": list(case.shifts), "dims": [list(axis) if axis[1:] else axis[0] for axis in case.axes]}
+    if case.op == "crop":
+        row |= {"starts": "random" if None in case.starts else list(case.starts), "size": list(case.window)}
+    if case.flips or (case.op in ("copy", "flip_") and case.inputs[0].flips):
+        row["flip"] = list(case.flips)
+    row |= {name: True for name in ("samples", "lengths") if getattr(case, name)}
+    return row | {name: list(dims) for name in ("scale", "bias") if (dims := getattr(case, name)) is not None}
+
+
+def _input(array: Strided, count: int) -> dict[str, Any]:
+    return {"shape": list(array.shape), **_layout(array), "dtype": array.dtype, "count": count}
+
+
+def _layout(array: Strided, prefix: str = "") -> dict[str, Any]:
+    _, strides, offset = views.flipped(Layout(array.shape, array.strides, array.offset), array.flips)
+    return {f"{prefix}strides": list(strides), f"{prefix}offset": offset}

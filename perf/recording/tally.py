@@ -1,0 +1,54 @@
+"""Counting the calls of each distinct move."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from tritensor.perf.cases import Case
+from tritensor.perf.recording.places import Place, current_place
+
+OWN_CALL = "already a call of tritensor"
+
+
+@dataclass(frozen=True)
+class Entry:
+    case: Case
+    why_not: str | None  # why `accelerate` would leave it, or None if it would take it
+    places: dict[Place, int] = field(default_factory=lambda: defaultdict(int))
+
+    @property
+    def calls(self) -> int:
+        return sum(self.places.values())
+
+    @property
+    def traffic(self) -> int:
+        return self.calls * self.case.traffic
+
+    @property
+    def ranked_places(self) -> list[Place]:
+        """Lines, which can be edited, come before autograd nodes."""
+        return sorted(self.places, key=lambda place: (place.is_node, -self.places[place]))
+
+
+class Tally:
+    """Any thread may add to it. It has no lock, which a forked child or a signal handler could find held."""
+
+    def __init__(self, min_bytes: int) -> None:
+        self.min_bytes = min_bytes
+        self._entries: dict[tuple[Case, str | None], Entry] = {}
+        self._first: dict[tuple[Case, Place], Case] = {}
+
+    def counts(self, case: Case) -> bool:
+        return case.traffic >= self.min_bytes
+
+    def add(self, case: Case, why_not: str | None) -> None:
+        place = current_place()
+        if case.shifts or case.starts:
+            # These may change at every step, so the first that a place used stand for the rest.
+            layouts = replace(case, shifts=(), starts=tuple(start and 0 for start in case.starts))
+            case = self._first.setdefault((layouts, place), case)
+        self._entries.setdefault((case, why_not), Entry(case, why_not)).places[place] += 1
+
+    def entries(self) -> list[Entry]:
+        """A snapshot, with the most bytes first."""
+        copies = [replace(entry, places=dict(entry.places)) for entry in list(self._entries.values())]
+        return sorted((entry for entry in copies if entry.places), key=lambda entry: -entry.traffic)

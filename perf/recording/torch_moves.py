@@ -1,0 +1,139 @@
+"""Watching torch's own moves, at the kernels that `accelerate` would take over.
+
+Nearly every copy ends in `copy_`: those of `contiguous`, `reshape`, `to`, `pad`, autocast, `matmul` and autograd.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tritensor._accelerate.choices import why_not
+from tritensor._accelerate.overrides import Kernel, Override, torch_kernel
+from tritensor._layout import views
+from tritensor._layout.arguments import wrap_dim, wrap_dims
+from tritensor._layout.layout import Ints, Layout
+from tritensor._plan.elements import ELEMENTS
+from tritensor.perf.arrays import Strided
+from tritensor.perf.cases import Case, Op
+from tritensor.perf.recording.places import called_through
+from tritensor.perf.recording.rows import case_of, strided
+from tritensor.perf.recording.tally import Tally
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# On the meta device, Python in these modules works out an op's shape, with copies that no real kernel makes.
+_SHAPE_RULES = ("torch._refs", "torch._prims", "torch._decomp", "torch._meta_registrations", "torch._subclasses")
+# These are a `copy_` on a real device, and such a rule on the meta device.
+_HIDDEN_COPIES = ("slice_backward", "select_backward", "diagonal_backward", "repeat")
+
+
+@contextmanager
+def watching_torch(tally: Tally) -> Iterator[None]:
+    thread = threading.local()
+    with ExitStack() as stack:
+        for keys in (["CPU", "CUDA"], ["Meta"]):
+            wrappers = {name: partial(_watcher, tally, thread, name, keys == ["Meta"]) for name in _DESCRIBERS}
+            wrappers |= {name: partial(_revealer, name) for name in _HIDDEN_COPIES if keys == ["Meta"]}
+            stack.callback(Override(wrappers, keys, watches=True).stop)
+        yield
+
+
+def _watcher(tally: Tally, thread: threading.local, name: str, on_meta: bool, below: Kernel) -> Kernel:
+    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        # The CPU's roll is a cat, and its cat a few copies. Only the outermost counts.
+        inner = getattr(thread, "in_a_move", False)
+        if inner or (name == "copy_" and not _on_one_device(*arguments)) or (on_meta and called_through(_SHAPE_RULES)):
+            return below(keys, *arguments, **options)
+        thread.in_a_move = True
+        try:
+            result = below(keys, *arguments, **options)
+        finally:
+            thread.in_a_move = False
+        case = _DESCRIBERS[name](result, *arguments)
+        if case and tally.counts(case):
+            tally.add(case, _why_not(name, case, arguments))
+        return result
+
+    return kernel
+
+
+def _revealer(name: str, below: Kernel) -> Kernel:
+    """Also runs the CPU's kernel, which only calls other ops and so takes meta tensors, to see its copy."""
+    real = torch_kernel(name, "CPU")
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        result = below(keys, *arguments)
+        if not called_through(_SHAPE_RULES):
+            real(keys, *arguments)
+        return result
+
+    return kernel
+
+
+def _on_one_device(target: "Tensor", source: Any, non_blocking: bool = False) -> bool:
+    """A transfer is no move, but one that it makes on either side is. The source may also be a number."""
+    return bool(target.device == getattr(source, "device", None))
+
+
+def _why_not(name: str, case: Case, arguments: Sequence[Any]) -> str | None:
+    if name == "stack":
+        return why_not("cat", ([part.detach().unsqueeze(case.dim) for part in arguments[0]], case.dim))
+    return why_not(name, arguments)
+
+
+def _strided(tensor: "Tensor", shape: Ints | None = None) -> Strided:
+    """A dtype that tritensor lacks is described by one of its size."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    layout = Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    dtype = name if name in ELEMENTS else f"uint{8 * tensor.itemsize}"
+    return strided(dtype, views.expand(layout, shape) if shape else layout)
+
+
+def _copy(result: "Tensor", target: "Tensor", source: "Tensor", non_blocking: bool = False) -> Case | None:
+    # torch does nothing where the two are one view.
+    if not target.numel() or source.ndim > target.ndim or (not target.is_meta and target.is_set_to(source)):
+        return None
+    return case_of("copy", [_strided(source, tuple(target.shape))], _strided(target))
+
+
+def _flip(result: "Tensor", x: "Tensor", dims: Sequence[int]) -> Case | None:
+    if not x.numel():
+        return None
+    return case_of("copy", [_strided(x)], _strided(result), flips=tuple(sorted(wrap_dims(tuple(dims), x.ndim))))
+
+
+def _roll(result: "Tensor", x: "Tensor", shifts: Sequence[int], dims: Sequence[int] = ()) -> Case | None:
+    if not (x.numel() and x.ndim):
+        return None
+    # Backward gives the dims of forward in the opposite order.
+    given: list[Ints] = [(dim % x.ndim,) for dim in dims]
+    axes, shifts = zip(*sorted(zip(given or [tuple(range(x.ndim))], shifts, strict=True)), strict=True)
+    return case_of("roll", [_strided(x)], _strided(result), shifts=shifts, axes=axes)
+
+
+def _join(op: Op, result: "Tensor", parts: Sequence["Tensor"], dim: int = 0) -> Case | None:
+    inputs = [_strided(part) for part in parts if part.numel()]
+    return case_of(op, inputs, _strided(result), dim=wrap_dim(dim, result.ndim)) if inputs else None
+
+
+def _equal(result: bool, first: "Tensor", second: "Tensor") -> Case | None:
+    if first.shape != second.shape or not first.numel():
+        return None
+    # A workload's other side cannot be a broadcast.
+    source, other = sorted([_strided(first), _strided(second)], key=lambda side: 0 not in side.strides)
+    return case_of("equal", [source], other)
+
+
+# Each takes an op's result and then its arguments, and gives None where nothing moved.
+_DESCRIBERS: dict[str, Callable[..., Case | None]] = {
+    "copy_": _copy,
+    "flip": _flip,
+    "roll": _roll,
+    "cat": partial(_join, "cat"),
+    "cat.out": partial(_join, "cat"),
+    "stack": partial(_join, "stack"),
+    "equal": _equal,
+}

@@ -1,0 +1,247 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+
+import pytest
+import torch
+from torch.nn.functional import pad
+
+from tests.commands import ROOT, TORCHRUN, output_of
+from tests.perf.test_sweep import command
+from tritensor import perf
+from tritensor.perf.recording import recording as recording_module
+from tritensor.perf.workloads import select
+
+DEVICES = ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def rows_of(function, *arguments, min_bytes=128):
+    with perf.record(min_bytes=min_bytes) as recording:
+        function(*arguments)
+    return recording.workloads
+
+
+def backward_of(function):
+    def run(x):
+        y = function(x.requires_grad_())
+        torch.autograd.grad(y, x, torch.empty_like(y, memory_format=torch.contiguous_format))
+
+    return run
+
+
+# Each is given a contiguous float32 array of shape (4, 6, 8), and makes one move.
+MOVES = {
+    "contiguous": (lambda x: x.mT.contiguous(), {"op": "copy", "shape": [4, 8, 6], "strides": [48, 1, 8]}),
+    "reshape": (lambda x: x[:, 1:, 3:].reshape(-1), {"shape": [4, 5, 5], "strides": [48, 8, 1], "offset": 3}),
+    "matmul": (
+        lambda x: x.transpose(0, 1)[None].expand(2, 6, 4, 8) @ x.new_empty(2, 6, 8, 1),
+        {"strides": [0, 8, 48, 1]},
+    ),
+    "cast": (lambda x: x.mT.half(), {"out_dtype": "float16", "out_format": "preserve"}),
+    "channels last": (lambda x: x[None].to(memory_format=torch.channels_last), {"out_format": "channels_last"}),
+    "broadcast": (lambda x: x.copy_(x.new_empty(8)), {"shape": [4, 6, 8], "strides": [0, 0, 1]}),
+    "pad": (lambda x: pad(x, (1, 2)), {"out_strides": [66, 11, 1], "out_offset": 1}),
+    "repeat": (lambda x: x[0].repeat(2, 1), {"op": "copy", "calls": 1}),
+    "backward of a slice": (
+        backward_of(lambda x: x[..., 2::2]),
+        {"shape": [4, 6, 3], "out_strides": [48, 8, 2], "out_offset": 2, "called_from": ["SliceBackward0"]},
+    ),
+    "backward of a select": (backward_of(lambda x: x[:, 0]), {"out_strides": [48, 1], "calls": 1}),
+    "flip": (lambda x: x.flip(-1, 0), {"op": "copy", "flip": [0, 2]}),
+    "roll": (lambda x: x.roll((1, -2), (2, 0)), {"op": "roll", "shifts": [-2, 1], "dims": [0, 2]}),
+    "flat roll": (lambda x: x.roll(5), {"shifts": [5], "dims": [[0, 1, 2]]}),
+    "cat": (lambda x: torch.cat([x[:, ::2], x.new_empty(0), x], -2), {"op": "cat", "dim": 1}),
+    "cat to out": (lambda x: torch.cat([x, x], out=x.new_empty(8, 6, 8)), {"op": "cat", "dim": 0}),
+    "stack": (
+        lambda x: torch.stack(x.unbind(0), -1),
+        {"dim": 2, "inputs": [{"shape": [6, 8], "strides": [8, 1], "offset": 0, "dtype": "float32", "count": 4}]},
+    ),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", MOVES)
+def test_each_kind_of_move_is_seen_once(name, device):
+    function, expected = MOVES[name]
+    (row,) = rows_of(function, torch.zeros(4, 6, 8, device=device))
+    assert {key: row[key] for key in expected} == expected
+
+
+def test_a_saved_file_is_checked_and_timed(tmp_path):
+    with perf.record(min_bytes=128) as recording:
+        for function, _ in MOVES.values():
+            function(torch.zeros(4, 6, 8))
+        torch.equal(torch.zeros(6, 8), torch.zeros(8).expand(6, 8))
+    recording.save(tmp_path / "mine.json")
+    assert json.loads((tmp_path / "mine.json").read_text()) == {"version": 2, "workloads": recording.workloads}
+    records = perf.sweep(tmp_path / "mine.json", device="cpu", peers=())
+    assert len(records) == len(MOVES) + 1
+    assert {record["error"] for record in records if record["op"] in ("copy", "equal")} == {None}
+    totals = [record["bytes"] * row["calls"] for record, row in zip(records, recording.workloads, strict=True)]
+    assert totals == sorted(totals, reverse=True)
+
+
+def test_a_training_step_is_unchanged_and_its_hidden_copies_are_placed():
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(8, 24), torch.randn(4, 6, 8)
+
+    def step():
+        with torch.autocast("cpu", torch.bfloat16):
+            q, k, v = model(x).view(4, 6, 3, 2, 4).permute(2, 0, 3, 1, 4).unbind(0)
+            loss = (q @ k.mT @ v).roll(1, 2).double().sum() + 2
+        return [loss, *torch.autograd.grad(loss, model.parameters())]
+
+    with perf.record(min_bytes=64) as recording:
+        results = step()
+    torch.testing.assert_close(results, step(), rtol=0, atol=0, check_stride=True)
+    line = step.__code__.co_firstlineno
+    seen = {
+        (row["op"], row["out_dtype"], at.rpartition("/")[2]) for row in recording.workloads for at in row["called_from"]
+    }
+    assert seen >= {
+        ("copy", "bfloat16", f"test_record.py:{line + 2}"),
+        ("copy", "bfloat16", f"test_record.py:{line + 3}"),
+        ("stack", "bfloat16", "UnbindBackward0"),
+        ("copy", "float32", "ToCopyBackward0"),
+    }
+
+
+def test_steps_add_calls_and_no_rows():
+    data = torch.zeros(50, 4, 8)
+
+    def train():
+        for step in range(50):
+            data[step].T.contiguous().roll(step, 0)
+
+    assert sorted((row["op"], row["calls"]) for row in rows_of(train)) == [("copy", 50), ("roll", 50)]
+
+
+def test_small_moves_and_transfers_are_left_out():
+    x = torch.zeros(4, 8)
+    assert [len(rows_of(x.T.contiguous, min_bytes=least)) for least in (256, 257)] == [1, 0]
+    assert (
+        rows_of(x.to, "meta") == rows_of(x.copy_, 3) == rows_of(x.copy_, x) == rows_of(x[:0].flip, 0, min_bytes=0) == []
+    )
+    with pytest.raises(ValueError, match="min_bytes is -1"):
+        rows_of(x.clone, min_bytes=-1)
+
+
+def test_shape_rules_and_tracing_make_no_moves():
+    x = torch.zeros(4, 8)
+    assert rows_of(torch.softmax, x.to("meta").half().T, 0) == []
+    compiled = torch.compile(lambda x: x.T.contiguous().roll(1, 0), backend="aot_eager", dynamic=True, fullgraph=True)
+    # Dynamo also copies the generator's state, which is bytes.
+    rows = [row for row in rows_of(compiled, x) if row["dtype"] == "float32"]
+    assert [(row["op"], row["calls"], "test_record.py" in row["called_from"][0]) for row in rows] == [
+        ("copy", 1, True),
+        ("roll", 1, True),
+    ]
+
+
+def test_moves_that_tritensor_lacks_are_listed_and_spoil_no_file():
+    with perf.record(min_bytes=1) as recording:
+        torch.empty(4, 8, dtype=torch.bits16).T.contiguous()
+        torch.equal(torch.zeros(8).expand(4, 8), torch.zeros(8).expand(4, 8))
+    assert [workload.dtype for workload in select(recording.workloads)] == ["uint16"]
+    assert "equal_" in str(recording)
+
+
+def test_errors_are_torchs_and_other_threads_are_seen():
+    with perf.record(min_bytes=1) as recording:
+        with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+            torch.cat([torch.zeros(2, 3), torch.zeros(2, 4)])
+        (thread := threading.Thread(target=lambda: torch.zeros(2, 3).flip(0))).start()
+        thread.join()
+        torch.zeros(2, 3).flip(0)
+    assert [row["calls"] for row in recording.workloads] == [2]
+
+
+def test_recordings_overlap_and_end_in_any_order():
+    x, first = torch.zeros(4, 8), ExitStack()
+    outer = first.enter_context(perf.record(min_bytes=1))
+    with perf.record(min_bytes=1) as inner:
+        x.flip(0)
+        first.close()
+        x.flip(0)
+    x.flip(0)
+    assert [each.workloads[0]["calls"] for each in (outer, inner)] == [1, 2]
+
+
+def test_the_summary_says_how_much_there_is_to_gain():
+    x = torch.empty(2000, 2500, device="meta")
+    with perf.record() as recording:
+        assert "nothing to gain" in str(recording)
+        x.clone()
+        assert str(recording).endswith("There is nothing to gain.")
+        x[:500, :500].T.contiguous()
+        assert "nothing to gain with `tritensor run`" in str(recording)
+        x.flip(0), x.flip(0), x.flip(0)
+    text = " ".join(str(recording).split())
+    assert "5 calls of 3 distinct moves" in text
+    assert "74% 120.0 MB accelerate would take 25% 40.0 MB dense" in text
+    assert "1% 2.0 MB would stay with torch: too small" in text
+    assert [row["accelerate"] for row in recording.workloads] == [True, False, False]
+
+
+def test_a_file_never_grows_too_large_to_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(recording_module, "MOST_FILE_BYTES", 1000)
+    with perf.record(min_bytes=1) as recording:
+        for size in range(2, 12):
+            torch.zeros(size).flip(0)
+    with pytest.warns(UserWarning, match="the largest . of 10 moves"):
+        recording.save(tmp_path / "mine.json")
+    assert (tmp_path / "mine.json").stat().st_size <= 1000
+    assert select(tmp_path / "mine.json")[0].shape == [11]
+
+
+SCRIPT = "import os, signal, sys, torch\ntorch.empty(1024, 1024, device='meta').T.contiguous()\n"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("assert sys.argv[1:] == ['-o', '--help']", 0),
+        ("os.chdir('..'); sys.stdout = None; sys.exit(7)", 7),
+        ("raise RuntimeError", 1),
+        ("raise KeyboardInterrupt", 130),
+    ],
+)
+def test_a_script_leaves_its_record_however_it_ends(folder, ending, status):
+    (folder / "train.py").write_text(SCRIPT + ending)
+    result = command("record", "-o", "mine.json", "train.py", "-o", "--help")
+    assert (result.exit_code, "train.py:2" in result.stdout) == (status, True)
+    assert [workload.called_from for workload in select(folder / "mine.json")] == [["train.py:2"]]
+
+
+def test_a_bad_output_is_refused_before_the_script_runs(folder):
+    (folder / "train.py").write_text("open('ran', 'w').close()")
+    for output in ("train.py", "train.py/mine.json"):
+        assert command("record", "-o", output, "train.py").exit_code == 1
+    assert os.listdir(folder) == ["train.py"]
+
+
+@pytest.mark.exhaustive
+def test_a_terminated_script_leaves_its_record(folder):
+    (folder / "train.py").write_text(SCRIPT + "signal.raise_signal(signal.SIGTERM)")
+    line = [sys.executable, "-m", "tritensor", "record", "-o", "mine.json", "-m", "train"]
+    assert subprocess.run(line, env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode == -signal.SIGTERM
+    assert len(select(folder / "mine.json")) == 1
+
+
+@pytest.mark.exhaustive
+def test_each_rank_has_its_own_file(folder):
+    (folder / "train.py").write_text("import os, torch\ntorch.zeros(2**20 + int(os.environ['RANK'])).flip(0)")
+    output_of(*TORCHRUN, "-m", "tritensor", "record", "-o", "mine.json", "train.py")
+    assert [select(folder / name)[0].shape for name in ("mine.json", "mine.rank1.json")] == [[2**20], [2**20 + 1]]
