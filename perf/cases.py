@@ -88,9 +88,10 @@ class Case:
         if self.op == "stack":
             strides.insert(self.dim, 0)
         dims = [dim for dim, size in enumerate(self.shape) if size > 1 and (self.op, dim) != ("stack", self.dim)]
-        case = self
-        for dim in sorted(dims, key=lambda dim: -strides[dim]):
+        case, worked = self, self._worked_dims()
+        for dim in sorted(dims, key=lambda dim: (dim in worked, -strides[dim])):
             slow = all(side[dim] >= min(1024, max(side[k] for k in dims)) for side in (strides, self.result.strides))
+            slow &= dim not in worked
             if self.shape[dim] <= _SHORT_DIM and not slow:
                 continue
             size = max(round(case.shape[dim] * traffic / case.traffic), 1 if slow else _SHORT_DIM)
@@ -100,6 +101,12 @@ class Case:
             if case.traffic < 2 * traffic:
                 break
         return case
+
+    def _worked_dims(self) -> set[int]:
+        """Those that are rolled, joined, cropped or reversed by length. At size 1, the op would be a plain copy."""
+        rank = len(self.shape)
+        dims = {dim for axis in self.axes for dim in axis} | set(range(rank - len(self.starts), rank))
+        return dims | set(self.flips if self.lengths else [self.dim] if self.op == "cat" else ())
 
     def _with_size(self, dim: int, size: int) -> "Case":
         """With about this size in a dim of the result. The parts of a cat and the start of a crop keep their shares."""

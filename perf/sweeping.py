@@ -70,6 +70,7 @@ def measure(run: Run, machine: Machine, peers: tuple[str, ...]) -> Record:
         "dtype": case.dtype,
         "out_dtype": case.out_dtype,
         "bytes": case.traffic,
+        "calls": workload.calls,
         **dict.fromkeys(["seconds", "spread", "gb_per_s"]),
         **dict.fromkeys(column for peer in peers for column in (f"{peer}_seconds", f"{peer}_spread", f"vs_{peer}")),
         **dict.fromkeys(["peak_bytes", *(f"{peer}_peak_bytes" for peer in peers)]),

@@ -55,8 +55,23 @@ def sweep_table(records: list[Record]) -> Table:
         if len(members) > 1:
             means = (_number(geometric_mean(column) if column else None, ".2f") for column in columns)
             table.add_row(Text(f"{group}: geometric mean"), "", "", "", *means, style="bold")
+        if called := [record for _, record in members if record.get("calls") and record["seconds"]]:
+            table.add_row(Text(f"{group}: all calls together"), *_totals(called, peers), style="bold")
         table.add_section()
     return table
+
+
+def _totals(records: list[Record], peers: list[str]) -> list[str]:
+    """The cells for a recording as a whole, in which each workload counts as often as it was called."""
+
+    def seconds(column: str, among: list[Record]) -> float:
+        return float(sum(record["calls"] * record[column] for record in among))
+
+    cells = [f"{seconds('seconds', records) * 1e6:.1f}", "", ""]
+    for peer in peers:
+        both = [record for record in records if record[f"vs_{peer}"]]
+        cells.append(_number(seconds(f"{peer}_seconds", both) / seconds("seconds", both) if both else None, ".2f"))
+    return cells
 
 
 def memory_table(records: list[Record]) -> Table:

@@ -280,6 +280,14 @@ def test_explain_refuses_what_no_grid_could_cover_and_goes_on(tmp_path):
     assert (result.exit_code, "the limit is 16 TiB" in result.stderr, "rows" in result.stdout) == (1, True, True)
 
 
+def test_a_recording_is_summed_by_its_calls():
+    shared = {"group": "recorded", "error": None, "spread": 0, "gb_per_s": 1, "vs_torch": 1}
+    timed = [{"name": "a", "calls": 3, "seconds": 1e-6, "torch_seconds": 4e-6}]
+    timed += [{"name": "b", "calls": 1, "seconds": 5e-6, "torch_seconds": 4e-6}]
+    last = [list(column.cells)[-1] for column in tables.sweep_table([shared | each for each in timed]).columns]
+    assert (last[1], last[-1]) == ("8.0", "2.00")
+
+
 def test_list():
     text = command("list").stdout
     assert all(workload.name in text for workload in select())
