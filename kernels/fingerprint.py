@@ -32,7 +32,8 @@ def fingerprint(
         pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
             bits, inside, positions = pieces[k][0], pieces[k][2], pieces[k][3]
-            shares = contributions(resolve(bits, SOURCE), positions[0], SOURCE, TASK)
+            # A 16-byte item has its halves on one more axis. A pattern may have gathered it from narrower ones.
+            shares = contributions(resolve(bits, SOURCE), positions[0], len(bits.shape) > len(inside.shape), TASK)
             if SOURCE.conj or SOURCE.neg:
                 # A masked lane's zero has become -0.0.
                 shares = tl.where(inside, shares[0], 0), tl.where(inside, shares[1], 0)
@@ -44,13 +45,13 @@ def fingerprint(
 
 
 @triton.jit
-def contributions(bits: tl.tensor, position: tl.tensor, ITEM: tl.constexpr, TASK: tl.constexpr) -> tl.tuple:
-    """For items of up to 16 bytes, whose row-major `position` in bytes is a multiple of their size."""
+def contributions(bits: tl.tensor, position: tl.tensor, WHOLE_GROUP: tl.constexpr, TASK: tl.constexpr) -> tl.tuple:
+    """For items of up to 16 bytes, whose row-major `position` in bytes lies in the group that holds them."""
     UNSIGNED: tl.constexpr = tl.uint64 if position.dtype == tl.int64 else tl.uint32
-    if ITEM.size == 16:
+    if WHOLE_GROUP:
         low, high = tl.split(bits)
         weighted = _pair(low, 0, TASK) + _pair(high, 2, TASK)
-    elif ITEM.size == 8:
+    elif bits.dtype.primitive_bitwidth == 64:
         weighted = _pair(bits, (position >> 2) & 2, TASK)
     else:
         word = bits.to(tl.uint32) << (8 * (position & 3)).to(tl.uint32)

@@ -26,7 +26,7 @@ import triton
 from tritensor._plan.tasks import Fingerprint, Swap, Task
 from tritensor._plan.walk import Walk
 from tritensor.kernels.lib.indices import Carry, Indexer, Locator, Strides, indexer_for
-from tritensor.kernels.patterns import general, interleaved, rows, shifted, shifted_interleaved, spans, tiles
+from tritensor.kernels.patterns import columns, general, interleaved, rows, shifted, shifted_interleaved, spans, tiles
 from tritensor.kernels.schedule import DEFAULT_SETTING, Nest, Pattern, Problem, Schedule, Setting, is_large, rebuilt
 
 Configs = Callable[[Problem], Iterator[Pattern]]
@@ -50,7 +50,7 @@ _FEWER_PATTERNS: dict[type, tuple[Configs, ...]] = {
     # Those that cover the same pairs in each block when source and target change places.
     Swap: (rows.configs, interleaved.configs, general.configs),
     # With one side there is nothing to rearrange, and a pixel's worth of hashes would spill.
-    Fingerprint: (rows.configs, shifted.configs, general.configs),
+    Fingerprint: (columns.configs, rows.configs, shifted.configs, general.configs),
 }
 # A region with less than this share of a call's items costs little under any pattern.
 _MINOR_SHARE = 1 / 32
