@@ -144,7 +144,7 @@ class HostTrial(Trial):
         return self._generator.integers(0, limit, count, np.uint8)
 
     def _cast(self, buffer: Any, dtype: str) -> Any:
-        return buffer.astype(NUMPY_DTYPES[dtype], copy=False)
+        return buffer.astype(NUMPY_DTYPES[dtype], order="C", copy=False)
 
     def _empty(self, array: Strided) -> Any:
         return np.empty(array.span, NUMPY_DTYPES[array.dtype])
