@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console, Group
+from rich.text import Text
 
 from tritensor._files import write_atomically
 from tritensor._layout.arguments import as_int
@@ -53,7 +54,11 @@ class Recording:
             warnings.warn(f"{path} is full: it has the largest {fitting:,} of {len(lines):,} moves", stacklevel=2)
 
     def __rich__(self) -> Group:
-        return report(self._named(), self._tally.min_bytes)
+        failure = self._tally.failure
+        missing = (
+            [Text(f"Some moves are missing, because they could not be described. At {failure}")] if failure else []
+        )
+        return Group(report(self._named(), self._tally.min_bytes), *missing)
 
     def __str__(self) -> str:
         text = StringIO()

@@ -1,10 +1,13 @@
 """Counting the calls of each distinct move."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from tritensor.perf.cases import Case
 from tritensor.perf.recording.places import Place, current_place
+from tritensor.perf.sweeping import describe_failure
 
 OWN_CALL = "already a call of tritensor"
 
@@ -34,8 +37,17 @@ class Tally:
 
     def __init__(self, min_bytes: int) -> None:
         self.min_bytes = min_bytes
+        self.failure: str | None = None  # the first
         self._entries: dict[tuple[Case, str | None], Entry] = {}
         self._first: dict[tuple[Case, Place], Case] = {}
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """A move that cannot be described must not stop the user's script."""
+        try:
+            yield
+        except Exception as error:
+            self.failure = self.failure or f"{current_place().text}: {describe_failure(error)}"
 
     def counts(self, case: Case) -> bool:
         return case.traffic >= self.min_bytes

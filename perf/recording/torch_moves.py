@@ -5,15 +5,17 @@ Nearly every copy ends in `copy_`: those of `contiguous`, `reshape`, `to`, `pad`
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tritensor._accelerate.choices import why_not
-from tritensor._accelerate.overrides import Kernel, Override, torch_kernel
+from tritensor._accelerate.overrides import ANY_DEVICE, Kernel, Override, torch_kernel
+from tritensor._arrays import torch_internals
 from tritensor._layout import views
 from tritensor._layout.arguments import wrap_dim, wrap_dims
 from tritensor._layout.layout import Ints, Layout
+from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
 from tritensor.perf.arrays import Strided
 from tritensor.perf.cases import Case, Op
@@ -33,49 +35,58 @@ _HIDDEN_COPIES = ("slice_backward", "select_backward", "diagonal_backward", "rep
 @contextmanager
 def watching_torch(tally: Tally) -> Iterator[None]:
     thread = threading.local()
-    with ExitStack() as stack:
-        for keys in (["CPU", "CUDA"], ["Meta"]):
-            wrappers = {name: partial(_watcher, tally, thread, name, keys == ["Meta"]) for name in _DESCRIBERS}
-            wrappers |= {name: partial(_revealer, name) for name in _HIDDEN_COPIES if keys == ["Meta"]}
-            stack.callback(Override(wrappers, keys, watches=True).stop)
+    wrappers = {name: partial(_watcher, tally, thread, name) for name in _DESCRIBERS}
+    override = Override(wrappers | {name: partial(_revealer, name) for name in _HIDDEN_COPIES}, [ANY_DEVICE])
+    try:
         yield
+    finally:
+        override.stop()
 
 
-def _watcher(tally: Tally, thread: threading.local, name: str, on_meta: bool, below: Kernel) -> Kernel:
+def _watcher(tally: Tally, thread: threading.local, name: str, below: Kernel) -> Kernel:
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
         # The CPU's roll is a cat, and its cat a few copies. Only the outermost counts.
-        inner = getattr(thread, "in_a_move", False)
-        if inner or (name == "copy_" and not _on_one_device(*arguments)) or (on_meta and called_through(_SHAPE_RULES)):
+        if getattr(thread, "in_a_move", False) or not _is_a_move(name, arguments):
             return below(keys, *arguments, **options)
         thread.in_a_move = True
         try:
             result = below(keys, *arguments, **options)
+            with torch_internals.no_torch_functions(), tally.guarded():
+                case = _DESCRIBERS[name](result, *arguments)
+                if case and tally.counts(case):
+                    tally.add(case, _why_not(name, case, arguments))
         finally:
             thread.in_a_move = False
-        case = _DESCRIBERS[name](result, *arguments)
-        if case and tally.counts(case):
-            tally.add(case, _why_not(name, case, arguments))
         return result
 
     return kernel
 
 
 def _revealer(name: str, below: Kernel) -> Kernel:
-    """Also runs the CPU's kernel, which only calls other ops and so takes meta tensors, to see its copy."""
+    """For meta tensors it also runs the CPU's kernel, which only calls other ops, to see its copy."""
     real = torch_kernel(name, "CPU")
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        result = below(keys, *arguments)
-        if not called_through(_SHAPE_RULES):
-            real(keys, *arguments)
+    def kernel(keys: Any, x: "Tensor", *arguments: Any) -> Any:
+        result = below(keys, x, *arguments)
+        with torch_internals.no_torch_functions():
+            if x.is_meta and _is_a_move(name, [x]):
+                real(keys, x, *arguments)
         return result
 
     return kernel
 
 
-def _on_one_device(target: "Tensor", source: Any, non_blocking: bool = False) -> bool:
-    """A transfer is no move, but one that it makes on either side is. The source may also be a number."""
-    return bool(target.device == getattr(source, "device", None))
+def _is_a_move(name: str, arguments: Sequence[Any]) -> bool:
+    """A transfer between devices is none, and nor is an op on sparse tensors, though either may make some."""
+    torch = require("torch")
+    tensors = arguments[0] if isinstance(arguments[0], list) else arguments[: 2 if name in ("copy_", "equal") else 1]
+    with torch_internals.no_torch_functions():
+        for x in tensors:
+            if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested or x.is_quantized:
+                return False
+        if len({x.device for x in tensors}) != 1:
+            return False
+        return not (tensors[0].is_meta and called_through(_SHAPE_RULES))
 
 
 def _why_not(name: str, case: Case, arguments: Sequence[Any]) -> str | None:
@@ -93,10 +104,15 @@ def _strided(tensor: "Tensor", shape: Ints | None = None) -> Strided:
 
 
 def _copy(result: "Tensor", target: "Tensor", source: "Tensor", non_blocking: bool = False) -> Case | None:
-    # torch does nothing where the two are one view.
-    if not target.numel() or source.ndim > target.ndim or (not target.is_meta and target.is_set_to(source)):
+    if not target.numel() or source.ndim > target.ndim or _are_one_view(target, source):
         return None
     return case_of("copy", [_strided(source, tuple(target.shape))], _strided(target))
+
+
+def _are_one_view(first: "Tensor", second: "Tensor") -> bool:
+    """torch then copies nothing. `x[i] += 1` ends in such a call."""
+    sides = [(each.dtype, each.shape, each.stride(), each.storage_offset()) for each in (first, second)]
+    return sides[0] == sides[1] and first.untyped_storage() is second.untyped_storage()
 
 
 def _flip(result: "Tensor", x: "Tensor", dims: Sequence[int]) -> Case | None:

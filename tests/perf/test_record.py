@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import pad
 
 from tests.commands import ROOT, TORCHRUN, output_of
@@ -142,6 +144,17 @@ def test_shape_rules_and_tracing_make_no_moves():
     ]
 
 
+def test_fake_tensors_work_during_a_recording_and_after_it():
+    def shapes():
+        with FakeTensorMode(allow_fallback_kernels=False):
+            x = torch.empty(5, 7).T.contiguous()
+            return [tuple(y.shape) for y in (x.repeat(2, 1), x.flip(0), x.roll(1), torch.stack([x, x]))]
+
+    assert rows_of(shapes) == []
+    FakeTensorMode.cache_clear()
+    assert shapes() == [(14, 5), (7, 5), (7, 5), (2, 7, 5)]
+
+
 def test_moves_that_tritensor_lacks_are_listed_and_spoil_no_file():
     with perf.record(min_bytes=1) as recording:
         torch.empty(4, 8, dtype=torch.bits16).T.contiguous()
@@ -158,6 +171,30 @@ def test_errors_are_torchs_and_other_threads_are_seen():
         thread.join()
         torch.zeros(2, 3).flip(0)
     assert [row["calls"] for row in recording.workloads] == [2]
+
+
+def test_lazy_bits_and_subclasses_see_no_more_than_without():
+    calls = []
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            calls.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    x, z = torch.zeros(4, 8).T.as_subclass(Logged), torch.full((4, 8), 1j)
+    assert (len(rows_of(x.contiguous)), calls) == (1, ["contiguous"])
+    with perf.record(min_bytes=1) as recording:
+        y = z.conj().T.contiguous()
+        y[1] += 1
+    assert (y[0, 0].item(), len(recording.workloads)) == (-1j, 1)
+
+
+def test_a_failure_of_its_own_is_reported_and_stops_nothing(monkeypatch):
+    monkeypatch.setattr("tritensor.perf.recording.torch_moves.case_of", None)
+    with perf.record(min_bytes=1) as recording:
+        assert torch.arange(3).flip(0).tolist() == [2, 1, 0]
+    assert re.search(r"Some moves are missing.*test_record.py:\d+: TypeError", str(recording))
 
 
 def test_recordings_overlap_and_end_in_any_order():

@@ -83,6 +83,12 @@ def test_resizing_keeps_the_channels(row, traffic):
     assert traffic / 2 <= case.traffic == 8 * case.inputs[0].span <= 2 * traffic
 
 
+@pytest.mark.parametrize("dtype", ["complex64", "bool", "float8_e5m2"])
+def test_the_check_holds_for_any_strides_and_dtype(dtype):
+    row = ROW | {"dtype": dtype, "strides": [1, 5], "offset": 3, "out_strides": [-13, 2]}
+    assert [HostTrial(select(row | {"op": op})[0].case()).check() for op in ("copy", "equal", "compare")] == [True] * 3
+
+
 def test_rows_from_python_take_what_the_ops_take():
     (workload,) = select(ROW | {"shape": [np.int64(4), 6], "dtype": torch.half, "out_format": torch.contiguous_format})
     assert (workload.shape, workload.out_dtype, workload.out_format) == ([4, 6], "float16", "contiguous")

@@ -6,7 +6,6 @@ Only the ops that are named pay anything. A dispatch mode would tax every op, an
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +16,10 @@ from tritensor._arrays import torch_internals
 Kernel = Callable[..., Any]
 # Given the kernel that it stands in front of, makes the one to call in its place.
 Wrapper = Callable[[Kernel], Kernel]
+
+# The dispatch key just above every device's kernel. "Meta" itself must not be overridden: torch's kernels there are
+# Python too, and it keeps one Python function for each op and key, so fake tensors would get ours for good.
+ANY_DEVICE = "BackendSelect"
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
@@ -29,11 +32,11 @@ class Override:
     """In force for every thread from now until `stop`. Several may be stopped in any order.
 
     `wrappers` goes by ATen's names, such as "flip" or "cat.out", and `keys` are dispatch keys, such as "CUDA". A later
-    override stands in front of an earlier one, but one that `watches` stands in front of all that do not.
+    override stands in front of an earlier one.
     """
 
-    def __init__(self, wrappers: Mapping[str, Wrapper], keys: Iterable[str], watches: bool = False) -> None:
-        self.wrappers, self.keys, self.watches = dict(wrappers), tuple(keys), watches
+    def __init__(self, wrappers: Mapping[str, Wrapper], keys: Iterable[str]) -> None:
+        self.wrappers, self.keys = dict(wrappers), tuple(keys)
         with _lock:
             _active.append(self)
             _register()
@@ -47,8 +50,11 @@ class Override:
 
 def torch_kernel(name: str, key: str) -> Kernel:
     """The kernel that is registered now."""
-    op, _, overload = name.partition(".")
-    call: Kernel = torch.library.get_kernel(getattr(getattr(torch.ops.aten, op), overload or "default"), key).call_boxed
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    call: Kernel = (
+        torch_internals.to_device_kernel(op) if key == ANY_DEVICE else torch.library.get_kernel(op, key).call_boxed
+    )
     if name != "copy_":
         return call
 
@@ -67,7 +73,7 @@ def _register() -> None:
     while _libraries:
         torch_internals.unregister(_libraries.pop())
     kernels: dict[tuple[str, str], Kernel] = {}
-    for override in sorted(_active, key=attrgetter("watches")):
+    for override in _active:
         for key in override.keys:
             for name, wrap in override.wrappers.items():
                 if torch_internals.has_kernel(name, key):

@@ -165,3 +165,14 @@ def autograd_node_name() -> str | None:
     """Of the node whose backward this thread is running."""
     node = torch._C._current_autograd_node()
     return node.name() if node else None
+
+
+def no_torch_functions() -> Any:
+    """A context in which reading a tensor's layout runs no `__torch_function__` of a subclass or a mode."""
+    return torch._C.DisableTorchFunction()
+
+
+def to_device_kernel(operator: Any) -> Callable[..., Any]:
+    """For a kernel at the BackendSelect key: calls the next one, given the key set and the arguments."""
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    return lambda keys, *arguments, **options: operator.redispatch(keys & below, *arguments, **options)
