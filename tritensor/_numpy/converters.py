@@ -110,7 +110,7 @@ def _small_float_codes(values: Array, element: Element) -> Array:
     float16 keeps 10 of 23 bits, so 1.5 gets 2**13 added. The sum's low bits then hold 1536, which is 1.5 in units
     of 2**-10, and lack only the exponent.
     """
-    info = ml_dtypes.finfo(NUMPY_DTYPES[element.name])
+    info = ml_dtypes.finfo(NUMPY_DTYPES[element.name])  # type: ignore[no-untyped-call]
     dropped = _FLOAT32_MANTISSA_BITS - info.nmant
     # Where there is an infinity, its code is that of the power of two after the largest number.
     limit = float(info.max) if element.name == "float8_e4m3fn" else 2.0**info.maxexp

@@ -76,4 +76,4 @@ def _keys(firsts: Array, count: int) -> Array:
     state ^= state >> 27
     state *= np.uint64(0x94D049BB133111EB)
     state ^= state >> 31
-    return state
+    return np.asarray(state)
