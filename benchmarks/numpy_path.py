@@ -3,9 +3,11 @@
 Run from the checkout: python -m benchmarks.numpy_path [WORKLOADS...]
 """
 
+import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
+from math import ceil
 from statistics import geometric_mean, median
 
 import click
@@ -14,6 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tritensor.perf.cases import MOVES, Case
+from tritensor.perf.clocks import Call
 from tritensor.perf.peers import peer_call
 from tritensor.perf.trials import HostTrial
 from tritensor.perf.workloads import select
@@ -22,12 +25,18 @@ TRAFFIC = 32 * 2**20
 COLUMNS = ("torch, into out", "torch, allocating", "NumPy, 1 thread")
 
 
-def seconds(call: Callable[[], object] | None, threads: int) -> float:
-    """The median of the calls that fit in 30 ms, and of three at least."""
-    assert call
+def seconds(calls: Sequence[Call | None], threads: int) -> list[float]:
+    """The contenders take turns over five rounds. A round gives the median of 10 ms of calls, and the best counts."""
+
+    def one_round(call: Call | None) -> float:
+        assert call
+        # torch's threads spin for a while after each call, and would take a core from the next contender.
+        time.sleep(0.005)
+        first = timeit.timeit(call, number=1)
+        return median(timeit.repeat(call, number=1, repeat=ceil(0.01 / first)))
+
     torch.set_num_threads(threads)
-    first = timeit.timeit(call, number=1)
-    return median(timeit.repeat(call, number=1, repeat=max(int(0.03 / first), 3)))
+    return [min(times) for times in zip(*([one_round(call) for call in calls] for _ in range(5)), strict=True)]
 
 
 def measure(case: Case, threads: int) -> tuple[float, list[float]]:
@@ -35,11 +44,9 @@ def measure(case: Case, threads: int) -> tuple[float, list[float]]:
     trial = HostTrial(replace(case, out_format=None))
     if not trial.check():
         raise click.ClickException(f"wrong result for {case}")
-    alone = seconds(peer_call("numpy", trial), 1) / seconds(trial.ours(), 1)
-    # Ours goes first, since torch's threads spin for a while after each call.
-    taken = seconds(trial.ours(), threads)
-    into_out, allocating = (seconds(peer_call("torch", each), threads) for each in (trial, HostTrial(case)))
-    return taken, [into_out / taken, allocating / taken, alone]
+    alone, numpy = seconds([trial.ours(), peer_call("numpy", trial)], 1)
+    ours, *torches = seconds([trial.ours(), peer_call("torch", trial), peer_call("torch", HostTrial(case))], threads)
+    return ours, [*(theirs / ours for theirs in torches), numpy / alone]
 
 
 @click.command(help=__doc__)

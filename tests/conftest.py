@@ -21,6 +21,9 @@ settings.register_profile(
 )
 settings.load_profile("tritensor")
 
+# Each thread of the NumPy path has temporaries of its own, and the tests' bounds on memory are for two.
+torch.set_num_threads(min(torch.get_num_threads(), 2))
+
 
 # A developer's own tuning must not change which kernels are tested.
 os.environ["TRITENSOR_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")

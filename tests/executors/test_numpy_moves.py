@@ -32,7 +32,7 @@ def unaligned(shape, dtype, offset):
 def test_each_method_is_reached_and_copies_any_box_at_any_alignment(shape, view, method):
     source, generator = view(np.empty(shape, np.uint8)), np.random.default_rng(0)
     _, chosen = restriding._method_for(source.shape, source.copy().strides, source.strides, 1)
-    assert getattr(chosen, "func", chosen).__name__ == method
+    assert method in repr(chosen)
     for dtype in ("uint8", "bfloat16", "float32", "float64", "complex128"):
         for offset in (0, 1):
             source = view(unaligned(shape, np_dtype(dtype), offset))

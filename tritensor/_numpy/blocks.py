@@ -1,6 +1,6 @@
 """Cutting a walk into blocks that stay in the cache, which also bounds every temporary."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from math import isqrt
@@ -17,19 +17,30 @@ from tritensor._plan.walk import Axis
 Array = NDArray[Any]
 Block = tuple[slice, ...]
 
-_BLOCK_BYTES = 512 * 1024
+# Two threads were 20 to 30% slower with half of this, as each NumPy call hands the GIL over. One gained nothing.
+_BLOCK_BYTES = 2**20
 
 
 def block_shape(axes: Sequence[Axis], item_bytes: int) -> tuple[int, ...]:
     """The extents of a block, slowest axis first."""
     sizes, strides = zip(*((axis.size, axis.source) for axis in reversed(axes)), strict=True)
-    # Narrow items pass through temporaries of wider ones.
-    return _extents(sizes, strides, _BLOCK_BYTES // max(item_bytes, 4))
+    # Both sides pass through temporaries, and narrow items through those of wider ones.
+    return _extents(sizes, strides, _BLOCK_BYTES // 2 // max(item_bytes, 4))
 
 
 def blocks_of(source: Array, item_bytes: int, times: int = 1) -> Iterator[Block]:
     """The blocks of a copy, or boxes of `times` that size. The target's dims run from slowest to fastest."""
     return blocks(source.shape, _extents(source.shape, source.strides, times * _BLOCK_BYTES // item_bytes))
+
+
+def in_blocks(item_bytes: int, move: Callable[..., object], *arrays: Array) -> None:
+    """Calls `move` on each block of a target, a source and any further arrays."""
+    source = arrays[1]
+    if count_blocks(source.size * item_bytes) > 1.5:
+        for block in blocks_of(source, item_bytes):
+            move(*[array[block] for array in arrays])
+    elif source.size:
+        move(*arrays)
 
 
 def count_blocks(size_bytes: int) -> float:

@@ -5,12 +5,12 @@ A block is first restrided and then cast, because NumPy vectorises only what is 
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from math import gcd
+from math import ceil, gcd
 
 import numpy as np
 
 from tritensor._arrays.dtypes import NUMPY_DTYPES
-from tritensor._numpy.blocks import Array, blocks_of, count_blocks, distinct
+from tritensor._numpy.blocks import Array, blocks_of, count_blocks, distinct, in_blocks
 from tritensor._numpy.casts import cast, resolve
 from tritensor._numpy.converters import convert, converter
 from tritensor._numpy.restriding import LONG_RUN_BYTES, assign, packed, restride
@@ -29,8 +29,8 @@ Job = tuple[Move, tuple[Array, ...]]
 _FEW_ITEMS = 4096
 # Enough that the threads finish together, even if one starts late.
 _PIECES_PER_THREAD = 4
-# Ctrl-C waits for the pieces that have begun, and NumPy copies a piece aside where the two sides interleave.
-_MOST_BLOCKS_PER_PIECE = 16
+# Ctrl-C waits for the pieces that have begun.
+_MOST_BLOCKS_PER_PIECE = 32
 
 
 def move_for(walk: Walk, task: Copy) -> Move:
@@ -40,16 +40,16 @@ def move_for(walk: Walk, task: Copy) -> Move:
     """
     source, target, inner = walk.source.element, walk.target.element, walk.axes[0]
     if task.work:
-        return partial(_in_blocks, task.work.size, partial(_apply_terms, source, target, task))
+        return partial(in_blocks, task.work.size, partial(_apply_terms, source, target, task))
     if walk.items < _FEW_ITEMS:
         return assign if source is target else partial(convert, source, target)
-    long_runs = inner.source == inner.target == 1 and inner.size * source.size >= LONG_RUN_BYTES
-    if long_runs and converter(source, target) is assign:
-        return assign
     if source is target:
-        return partial(_in_blocks, source.size, restride)
+        return assign if inner.source == inner.target == 1 and inner.size * source.size >= LONG_RUN_BYTES else restride
+    # NumPy's own casts are best left in one pass with the reading, if that is a long run of nearby items.
+    if converter(source, target) is assign and abs(inner.source) <= 4 and inner.size >= 64:
+        return assign
     # A cast passes through temporaries of 32-bit items.
-    return partial(_in_blocks, max(walk.item_bytes, 4), partial(_cast_block, source, target))
+    return partial(in_blocks, max(walk.item_bytes, 4), partial(_cast_block, source, target))
 
 
 def run_moves(jobs: Iterable[Job]) -> None:
@@ -69,7 +69,9 @@ def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
             move(*arrays)
         elif size >= 2:
             share = size if threads == 1 else size / (threads * _PIECES_PER_THREAD)
-            for piece in blocks_of(source, item_bytes, min(round(share) or 1, _MOST_BLOCKS_PER_PIECE)):
+            # Where the two sides interleave in memory, NumPy copies the whole piece aside.
+            most = 1 if np.may_share_memory(target, source) else _MOST_BLOCKS_PER_PIECE
+            for piece in blocks_of(source, item_bytes, min(ceil(share), most)):
                 yield [(move, tuple([array[piece] for array in arrays]))]
         else:
             batch.append((move, arrays))
@@ -83,15 +85,6 @@ def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
 
 def _run_batch(batch: list[Job]) -> None:
     for move, arrays in batch:
-        move(*arrays)
-
-
-def _in_blocks(item_bytes: int, move: Move, *arrays: Array) -> None:
-    source = arrays[1]
-    if count_blocks(source.size * item_bytes) > 1.5:
-        for block in blocks_of(source, item_bytes):
-            move(*[array[block] for array in arrays])
-    elif source.size:
         move(*arrays)
 
 

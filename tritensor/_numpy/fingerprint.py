@@ -57,7 +57,7 @@ def _in_whole_groups(rows: Array, starts: Array) -> Array:
 
 def _sums(rows: Array, starts: Array) -> Array:
     # Column order makes the inner loop run over the groups, and not over each one's four lanes.
-    groups = np.einsum("gl,l->g", rows.view("<u4").reshape(-1, 4).astype(np.uint64), _LANE_KEYS, order="F")
+    groups = np.einsum("gl,l->g", rows.view("<u4").reshape(-1, 4), _LANE_KEYS, order="F")
     keys = _keys(starts // _GROUP_BYTES, rows.shape[1] // _GROUP_BYTES)
     rotated = keys >> 32
     rotated |= keys << 32

@@ -1,4 +1,4 @@
-"""Copying one block's bits between two layouts, with ways round what makes a plain `np.copyto` slow.
+"""Copying bits between two layouts, with ways round what makes a plain `np.copyto` slow.
 
 NumPy has one inner loop, along the target's fastest axis. Unless both sides are contiguous it moves an item a cycle
 or so, whatever the item's size, and each start of it costs as much as 20 items. So the aim is always the same: wide
@@ -7,12 +7,12 @@ items, a long loop, and a source that is in the cache.
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
 from tritensor._layout.layout import Ints
-from tritensor._numpy.blocks import Array
+from tritensor._numpy.blocks import Array, in_blocks
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.walk import Axis, merged
 
@@ -22,6 +22,7 @@ Method = Callable[[Array, Array], object]
 LONG_RUN_BYTES = 256
 _CACHE_LINE_BYTES = 64
 _CACHE_SETS = 64
+_CACHED_LINES = 1024
 # A loop of up to this many items spends most of its time on starting.
 _SHORT_LOOP = 8
 # A loop over this many cache lines finds them all in the L1 cache on its next pass.
@@ -33,7 +34,7 @@ def assign(target: Array, source: Array) -> None:
 
 
 def restride(target: Array, source: Array) -> None:
-    """`target[...] = source`, for a block of one dtype. The target's dims should run from slowest to fastest."""
+    """`target[...] = source`, for arrays of one dtype. The target's dims should run from slowest to fastest."""
     shape, method = _method_for(target.shape, target.strides, source.strides, target.itemsize)
     method(target.reshape(shape), source.reshape(shape))
 
@@ -71,7 +72,7 @@ def _choose(axes: Sequence[Axis], item_bytes: int) -> Method:
         if inner.size > 5 or run_bytes in (2, 4, 8, 16) or outer[0].size < _TILE_ITEMS // 4:
             return _runs_as_items
     if -inner.source == inner.target == item_bytes < 3 and run_bytes >= 48:
-        return _reverse_by_words
+        return _reverse_by_words if item_bytes == 1 else partial(in_blocks, item_bytes, _reverse_by_words)
     loop, method = 0, assign
     if inner.size <= _SHORT_LOOP and outer:
         # The first axis that is long enough, or else the longest.
@@ -83,8 +84,13 @@ def _choose(axes: Sequence[Axis], item_bytes: int) -> Method:
         elif words:
             method = partial(_along, len(axes) - 1 - loop)
     if words and _evicts_itself(axes, loop):
-        return partial(_staged, len(axes) - 1 - loop, method)
-    return method
+        # Small blocks keep the loop to 512 lines, which is all that an L1 cache may hold.
+        return partial(in_blocks, max(2 * item_bytes, 4), partial(_staged, len(axes) - 1 - loop, method))
+    # The source's fastest axis comes back to each line that the axes inside it have read.
+    fastest = min(range(len(axes)), key=lambda k: abs(axes[k].source) or inf)
+    if method is assign and prod(axis.size for axis in axes[:fastest]) <= _CACHED_LINES:
+        return assign
+    return partial(in_blocks, 2 * item_bytes, method)
 
 
 def _evicts_itself(axes: Sequence[Axis], loop: int) -> bool:
@@ -109,7 +115,7 @@ def _runs_as_items(target: Array, source: Array) -> None:
 def _reverse_by_words(target: Array, source: Array) -> None:
     """Reads 8 bytes at a time in the other byte order. For 2-byte items, a second pass swaps each one back."""
     whole = target.shape[-1] - target.shape[-1] % (8 // target.itemsize)
-    words = source[..., whole - 1 :: -1].view(np.dtype(np.uint64).newbyteorder())[..., ::-1]
+    words = source[..., :whole][..., ::-1].view(np.dtype(np.uint64).newbyteorder())[..., ::-1]
     if target.itemsize == 1:
         target[..., :whole].view(np.uint64)[...] = words
     else:
@@ -144,7 +150,7 @@ def _staged(dim: int, method: Method, target: Array, source: Array) -> None:
     The copy reads memory in order, and its rows fall in different sets of the cache.
     """
     # Slowest in the source first, and a broadcast counts as slowest.
-    order = sorted(range(source.ndim), key=lambda each: -abs(source.strides[each] or 2**63))
+    order = sorted(range(source.ndim), key=lambda each: -abs(source.strides[each] or inf))
     source = source.transpose(order)
     place, turn = order.index(dim) + 1, forwards(source)
     row_bytes = prod(source.shape[place:]) * source.itemsize

@@ -19,9 +19,6 @@ import numpy as np
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
 
-# Waking a thread costs about as much as a small piece.
-_PIECES_PER_THREAD = 2
-
 
 def thread_count() -> int:
     """How many threads a call may use, the caller's included. In a `DataLoader` worker, torch says 1."""
@@ -37,7 +34,7 @@ def thread_count() -> int:
 def run_pieces(
     work: Callable[[Piece], Result], pieces: Iterable[Piece], collect: Callable[[Result], object] = lambda result: None
 ) -> None:
-    """Calls `work` on each piece, on several threads where there are enough pieces. Each should take 0.1 ms or more.
+    """Calls `work` on each piece, on several threads where there are several. Each should take 0.1 ms or so.
 
     `collect` gets the results one at a time and in the order of the pieces, so even a float sum is the same with any
     number of threads. Pieces are drawn as they are needed. The first exception stops the call, and no thread is
@@ -45,10 +42,9 @@ def run_pieces(
     """
     with np.errstate(all="ignore"):
         rest = iter(pieces)
-        ahead = list(islice(rest, 2 * _PIECES_PER_THREAD))
-        if len(ahead) == 2 * _PIECES_PER_THREAD and (most := thread_count()) > 1:
-            ahead += islice(rest, (most - 2) * _PIECES_PER_THREAD)
-            _SharedCall(work, chain(ahead, rest), collect).run(helpers=len(ahead) // _PIECES_PER_THREAD - 1)
+        ahead = list(islice(rest, thread_count()))
+        if len(ahead) > 1:
+            _SharedCall(work, chain(ahead, rest), collect).run(helpers=len(ahead) - 1)
         else:
             for piece in chain(ahead, rest):
                 collect(work(piece))
