@@ -13,17 +13,15 @@ from tritensor.kernels.lib.casts import cast, decode, resolve, split_complex, va
 from tritensor.kernels.lib.items import load_items
 from tritensor.kernels.lib.lanes import by_lane
 from tritensor.kernels.lib.registers import columns_of, unpack_words
-from tritensor.kernels.naming import named
 
 
-@triton.jit(repr=named("compare"))
+@triton.jit
 def compare(
+    block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
     extras: tl.tuple,
-    blocks: tl.tensor,
-    geometry: tl.tuple,
-    origins: tl.tuple,
+    slot: tl.tuple,
     PATTERN: tl.constexpr,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -36,14 +34,14 @@ def compare(
     Masked lanes hold zeros on both sides, which count for nothing.
     """
     WORK: tl.constexpr = TASK.work
-    NOWHERE: tl.constexpr = blocks.dtype.get_int_max_value()
-    block, totals = tl.program_id(0).to(blocks.dtype), extras[0]
+    NOWHERE: tl.constexpr = block.dtype.get_int_max_value()
+    blocks, totals = slot.blocks, extras[0]
     rtol, atol = extras[1].to(value_type(WORK)), extras[2].to(value_type(WORK))
     LANES: tl.constexpr = CONFIG.lanes
     count, first = tl.zeros([LANES], blocks.dtype), tl.full([LANES], NOWHERE, blocks.dtype)
     most_absolute, most_relative = tl.zeros([LANES], rtol.dtype), tl.zeros([LANES], rtol.dtype)
     while block < blocks:
-        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())
+        pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
             actual, pointers, inside, positions = pieces[k]
             actual, expected = resolve(actual, SOURCE), resolve(load_items(pointers, inside, TARGET), TARGET)
@@ -58,7 +56,7 @@ def compare(
             # Both of these pass over NaN.
             most_absolute = tl.maximum(most_absolute, tl.max(by_lane(absolute, LANES), 1))
             most_relative = tl.maximum(most_relative, tl.max(by_lane(relative, LANES), 1))
-        block += tl.num_programs(0)
+        block += slot.programs
 
     tl.atomic_add(totals, tl.sum(count).to(tl.uint64), sem="relaxed")
     tl.atomic_max(totals + 1, (-1 - tl.min(first).to(tl.int64)).to(tl.uint64), sem="relaxed")

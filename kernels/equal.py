@@ -10,17 +10,15 @@ import triton.language as tl
 from tritensor.kernels.lib.casts import cast, resolve, split_complex, value_type
 from tritensor.kernels.lib.items import load_items
 from tritensor.kernels.lib.registers import nonzero_fields
-from tritensor.kernels.naming import named
 
 
-@triton.jit(repr=named("equal"))
+@triton.jit
 def equal(
+    block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
     extras: tl.tuple,
-    blocks: tl.tensor,
-    geometry: tl.tuple,
-    origins: tl.tuple,
+    slot: tl.tuple,
     PATTERN: tl.constexpr,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -33,12 +31,12 @@ def equal(
     It polls the flag once a block. Warps may see it fall at different times, so it only steers the
     loop through a reduction over the program.
     """
-    block, flag = tl.program_id(0).to(blocks.dtype), extras[0]
+    blocks, flag = slot.blocks, extras[0]
     # At least one lane for each thread. With fewer, two warps would share a lane, and its slot in the reduction.
     found = tl.max(_fallen(flag + tl.zeros([256], tl.int32)))
     while (block < blocks) & (found == 0):
         found = _fallen(flag)
-        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())
+        pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
             first, pointers, inside = pieces[k][:3]
             second = first if TASK.alias else resolve(load_items(pointers, inside, TARGET), TARGET)
@@ -48,7 +46,7 @@ def equal(
                 words = tl.where(inside, words, 0)
             found |= words
         found = tl.reduce_or(found, None)
-        block += tl.num_programs(0)
+        block += slot.programs
     tl.store(flag, 0, found != 0)
 
 

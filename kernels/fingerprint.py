@@ -6,17 +6,15 @@ import triton.language as tl
 from tritensor.kernels.lib.casts import resolve
 from tritensor.kernels.lib.lanes import by_lane
 from tritensor.kernels.lib.registers import nonzero_fields
-from tritensor.kernels.naming import named
 
 
-@triton.jit(repr=named("fingerprint"))
+@triton.jit
 def fingerprint(
+    block: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
     extras: tl.tuple,
-    blocks: tl.tensor,
-    geometry: tl.tuple,
-    origins: tl.tuple,
+    slot: tl.tuple,
     PATTERN: tl.constexpr,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
@@ -25,11 +23,11 @@ def fingerprint(
     TASK: tl.constexpr,
 ) -> None:
     """Adds each item's share to the fingerprint's two sums. The target is the source again, and is not read."""
-    block, totals = tl.program_id(0).to(blocks.dtype), extras[0]
+    blocks, totals = slot.blocks, extras[0]
     LANES: tl.constexpr = CONFIG.lanes
     first, second = tl.zeros([LANES], tl.uint64), tl.zeros([LANES], tl.uint64)
     while block < blocks:
-        pieces = PATTERN(block, source, target, origins, geometry, CONFIG, SOURCE, TARGET, ())
+        pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
             bits, inside, positions = pieces[k][0], pieces[k][2], pieces[k][3]
             # A 16-byte item has its halves on one more axis. A pattern may have gathered it from narrower ones.
@@ -39,7 +37,7 @@ def fingerprint(
                 shares = tl.where(inside, shares[0], 0), tl.where(inside, shares[1], 0)
             first += tl.sum(by_lane(shares[0], LANES), 1)
             second += tl.sum(by_lane(shares[1], LANES), 1)
-        block += tl.num_programs(0)
+        block += slot.programs
     tl.atomic_add(totals, tl.sum(first), sem="relaxed")
     tl.atomic_add(totals + 1, tl.sum(second), sem="relaxed")
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tritensor._arrays.devices import gpu_index, has_gpu
-from tritensor._executors.base import Executor, PlanLog
-from tritensor._executors.selection import using
+from tritensor._executor import DryExecutor, Executor
+from tritensor._selection import using
 from tritensor._triton import tuning
 from tritensor.kernels.schedule import DEFAULT_SETTING, SETTINGS, Setting
 from tritensor.perf.clocks import Call, Timing, time_calls
@@ -92,11 +92,11 @@ def _pattern_of(workload: Workload) -> str | None:
     # A comparison that stops at once has nothing to tune.
     if workload.op == "unequal":
         return None
-    log = PlanLog()
+    log = DryExecutor()
     function, arguments, options = workload.case().dry_call()
     with using(log, log):
         function(*arguments, **options)
-    return tuning.pattern_of(max(log.plans, key=lambda plan: plan.traffic).parts[0]) if log.plans else None
+    return tuning.pattern_of(max(log.plans, key=lambda plan: plan.traffic)) if log.plans else None
 
 
 def _race(workload: Workload, machine: Machine, rejected: list[str]) -> Race:

@@ -9,12 +9,15 @@ import torch
 
 import tritensor as tt
 from tests.ptx.launches import as_compiled
-from tritensor._executors.base import PlanLog
-from tritensor._executors.selection import using
-from tritensor._ops import moves, shortcut
+from tritensor._executor import DryExecutor
+from tritensor._moves import in_memory
 from tritensor._plan import planner
+from tritensor._selection import using
 from tritensor._triton.gpu import GpuExecutor
 from tritensor._triton.interpreter import InterpreterExecutor
+from tritensor._triton.launch import launches_for
+from tritensor._triton.scheduling import scheduled
+from tritensor.kernels.schedule import DEFAULT_SETTING
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"]
@@ -93,10 +96,21 @@ def assert_same_values(actual, expected):
 
 def plans_of(function, *args, **kwargs):
     """The plans that a call would run, without compiling or running them."""
-    log = PlanLog()
+    log = DryExecutor()
     with using(log, log):
         function(*args, **kwargs)
     return log.plans
+
+
+def scheduled_of(function, *args, **kwargs):
+    """Each region of a call, beside the schedule that a GPU would get."""
+    return [each for plan in plans_of(function, *args, **kwargs) for each in scheduled(plan, DEFAULT_SETTING)]
+
+
+def variants_of(function, *args, **kwargs):
+    """The kernel variant of each launch of a call. Each distinct one is a compilation."""
+    plans = plans_of(function, *args, **kwargs)
+    return [launch.variant for plan in plans for launch in launches_for(plan, True, DEFAULT_SETTING)]
 
 
 def with_setting(path, setting):
@@ -109,8 +123,8 @@ def with_setting(path, setting):
 
 
 def forget_plans():
-    plans = (value for name, value in vars(planner).items() if name.startswith("plan_"))
-    for cached in (moves.new_recipe, moves._out_recipe, shortcut._recipe, *plans):
+    plans = (value for name, value in vars(planner).items() if name.startswith("plan_") and name != "plan_of")
+    for cached in (in_memory._planned, *plans):
         cached.cache_clear()
 
 

@@ -3,14 +3,18 @@
 import sys as _sys
 
 from tritensor import distributed
-from tritensor._api.comparing import equal
-from tritensor._api.inspection import explain, interpret
-from tritensor._api.moves import contiguous, copy, flip, flip_
 from tritensor._comparing.compare import compare
+from tritensor._comparing.equal import equal
 from tritensor._comparing.fingerprint import fingerprint
 from tritensor._comparing.reports import Comparison, StateComparison
 from tritensor._comparing.state_comparison import assert_close, compare_state
-from tritensor._ops.tensor import Tensor, empty, empty_like, wrap
+from tritensor._inspection import explain, interpret
+from tritensor._moves.crop import crop
+from tritensor._moves.flip import contiguous, copy, flip, flip_
+from tritensor._moves.join import cat, stack
+from tritensor._moves.roll import roll
+from tritensor._moves.views import reshape, split, unbind
+from tritensor._tensor import Tensor, empty, empty_like, wrap
 
 # Otherwise the first call that needs the operators registers them.
 if _sys.modules.get("torch"):
@@ -23,10 +27,12 @@ __all__ = [
     "StateComparison",
     "Tensor",
     "assert_close",
+    "cat",
     "compare",
     "compare_state",
     "contiguous",
     "copy",
+    "crop",
     "distributed",
     "empty",
     "empty_like",
@@ -36,5 +42,10 @@ __all__ = [
     "flip",
     "flip_",
     "interpret",
+    "reshape",
+    "roll",
+    "split",
+    "stack",
+    "unbind",
     "wrap",
 ]

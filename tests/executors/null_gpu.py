@@ -18,7 +18,7 @@ import triton.backends.nvidia
 from triton.backends.compiler import GPUTarget
 
 from tritensor._arrays import devices, exports
-from tritensor._executors.selection import using
+from tritensor._selection import using
 from tritensor._triton import gpu, internals, targets
 
 SOURCE = """

@@ -15,7 +15,7 @@ import tritensor as tt
 from tests.helpers import plans_of
 from tests.marks import matrix
 from tritensor._arrays.kinds import describe
-from tritensor._executors.selection import executor_for
+from tritensor._selection import executor_for
 from tritensor._triton.internals import language_lock
 from tritensor._triton.interpreter import InterpreterExecutor
 from tritensor._triton.targets import TARGETS
@@ -92,7 +92,7 @@ def test_the_interpreter_catches_an_access_out_of_bounds(short, kind):
     (plan,) = plans_of(tt.copy, arrays[0], out=arrays[1])
     operands = [describe(array[:-1] if place == short else array) for place, array in enumerate(arrays)]
     with pytest.raises(RuntimeError, match=f"{kind} out of bounds"):
-        InterpreterExecutor().run(plan, *operands)
+        InterpreterExecutor().run(plan, operands)
     assert not arrays[1].any()
 
 
@@ -100,14 +100,14 @@ def test_explain_reports_the_launch():
     report = tt.explain(tt.flip, np.zeros((512, 1024), np.float32), [1], target="sm_90")
     (launch,) = report.launches
     assert isinstance(launch.compiled, CompiledKernel)
-    assert launch.grid == (launch.plan.schedule().blocks, 1, 1)
+    assert launch.grid == (launch.launch.regions[0].schedule.blocks, 1, 1)
     assert "tritensor_copy_rows" in str(report)
     assert "loads 16 bytes, stores 16 bytes" in str(report)
 
 
 def test_explain_moves_no_data():
     x, flag = torch.arange(8.0), torch.tensor(False)
-    assert len(tt.explain(tt.flip, x, 0, out=x).launches) == 2
+    assert len(tt.explain(tt.flip, x, 0, scale=2, out=x).launches) == 2
     assert len(tt.explain(tt.equal, x, x.clone(), out=flag).launches) == 1
     assert (x.tolist(), x._version, flag.item()) == (list(range(8)), 0, False)
     assert len(tt.explain(tt.copy, x[:1].expand(2**40)).launches) == 1

@@ -19,7 +19,6 @@ from tests.executors.null_gpu import NullGpus
 from tests.helpers import assert_same_bits, plans_of, random_numbers
 from tests.kernels.cases import CASES, case
 from tritensor._arrays import devices
-from tritensor._ops import moves
 from tritensor._triton import gpu, tuning, tuning_file
 from tritensor.kernels.schedule import Setting
 
@@ -55,19 +54,18 @@ def every_pattern():
         assert tt.equal(x, x.contiguous())
 
 
-def torch_tensors_take_the_shortcut():
+def torch_tensors():
     x, z = torch.arange(601.0)[1:].view(2, 3, 10, 10), torch.tensor([1 + 2j, 3 - 4j]).conj()
     last = torch.channels_last
     with gpus.host_as_gpu():
-        with patch.object(moves, "into_new", None):
-            pairs = [
-                (tt.flip(x.mT, (0, 3)), x.mT.flip(0, 3)),
-                (tt.copy(x, dtype="float16", memory_format=last), x.to(torch.half, memory_format=last)),
-                (tt.contiguous(x.mT), x.mT.contiguous()),
-                (tt.flip(z, 0), z.resolve_conj().flip(0)),
-                (tt.flip(z.imag, 0), torch.tensor([4.0, -2.0])),
-            ]
-            assert tt.contiguous(x) is x
+        pairs = [
+            (tt.flip(x.mT, (0, 3)), x.mT.flip(0, 3)),
+            (tt.copy(x, dtype="float16", memory_format=last), x.to(torch.half, memory_format=last)),
+            (tt.contiguous(x.mT), x.mT.contiguous()),
+            (tt.flip(z, 0), z.resolve_conj().flip(0)),
+            (tt.flip(z.imag, 0), torch.tensor([4.0, -2.0])),
+        ]
+        assert tt.contiguous(x) is x
         assert tt.flip(x[:0], 1).shape == (0, 3, 10, 10)
         x.untyped_storage().resize_(2400)
         with pytest.raises(ValueError, match="needs 2404 bytes"):
@@ -213,7 +211,7 @@ def profiler_hooks():
     "scenario",
     [
         pytest.param(every_pattern, marks=pytest.mark.exhaustive),
-        torch_tensors_take_the_shortcut,
+        torch_tensors,
         fused_calls_are_one_launch,
         a_state_is_read_back_once_for_each_device,
         a_checkpoint_crosses_in_small_pieces,

@@ -7,9 +7,8 @@ from statistics import median
 import pytest
 
 import tritensor as tt
-from tests.helpers import plans_of
-from tritensor._triton.launch import launch_for
-from tritensor.kernels.schedule import DEFAULT_SETTING, MULTIPROCESSORS
+from tests.helpers import scheduled_of, variants_of
+from tritensor.kernels.schedule import MULTIPROCESSORS
 from tritensor.perf.workloads import select
 
 
@@ -97,8 +96,8 @@ def test_sector_waste_sees_a_wasteful_read():
 @pytest.mark.parametrize("batch", [10**4, 10**6])
 @pytest.mark.parametrize("block", [(3, 5), (7, 8), (2, 19), (20, 21)])
 def test_short_runs_do_not_leave_blocks_empty(batch, block):
-    (plan,) = plans_of(tt.contiguous, empty(batch + 1, block[0], block[1] + 1)[::-1, :, 1:].mT)
-    assert plan.walk.items / plan.schedule().blocks >= 400
+    (region, schedule), *_ = scheduled_of(tt.contiguous, empty(batch + 1, block[0], block[1] + 1)[::-1, :, 1:].mT)
+    assert region.walk.items / schedule.blocks >= 400
 
 
 def empty(*shape, dtype="bfloat16"):
@@ -122,9 +121,10 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_200_shapes_of_one_pattern_compile_at_most_8_times(family):
-    plans = [plans_of(tt.copy, FAMILIES[family](k), memory_format="contiguous")[0] for k in range(200)]
-    variants = {launch_for(part, True, DEFAULT_SETTING).variant for plan in plans for part in plan.parts}
-    assert len(variants) <= 8, [(variant.constants[1:3], len(str(variant.types))) for variant in variants]
+    variants = {
+        each for k in range(200) for each in variants_of(tt.copy, FAMILIES[family](k), memory_format="contiguous")
+    }
+    assert len(variants) <= 8, [[group.config for group in variant.constants[0].groups] for variant in variants]
 
 
 @pytest.mark.parametrize("family", ["reversed bytes", "images", "crops"])
@@ -132,5 +132,5 @@ def test_fused_calls_compile_at_most_8_times_too(family):
     variants = set()
     for x in map(FAMILIES[family], range(200)):
         options = {"scale": tt.empty((3, 1, 1)), "bias": len(x) / 7, "memory_format": "contiguous"}
-        variants |= {launch_for(plan, True, DEFAULT_SETTING).variant for plan in plans_of(tt.copy, x, **options)}
+        variants |= set(variants_of(tt.copy, x, **options))
     assert len(variants) <= 8

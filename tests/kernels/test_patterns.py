@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tritensor as tt
-from tests.helpers import assert_same_bits, plans_of, random_numbers
+from tests.helpers import assert_same_bits, random_numbers, scheduled_of, variants_of
 from tests.kernels.cases import CASES, ONE_OF_EACH_PATTERN, case, on_path
-from tests.kernels.watching import watching
+from tests.kernels.watching import slot_types, watching
 from tests.marks import matrix
 from tritensor import kernels
 
@@ -16,7 +16,7 @@ from tritensor import kernels
 @pytest.mark.parametrize("name", CASES)
 def test_the_planner_picks_the_pattern(name):
     source, expected = case(name)
-    assert plans_of(tt.copy, source, out=expected)[0].schedule().pattern == CASES[name][0]
+    assert scheduled_of, variants_of(tt.copy, source, out=expected)[0].schedule().pattern == CASES[name][0]
 
 
 def test_every_pattern_has_a_case():
@@ -36,7 +36,7 @@ def test_each_byte_is_written_once(name, index_bits):
         tt.copy(source, out=out)
     assert_same_bits(out, expected)
     seen.assert_wrote_once(out)
-    assert {variant.types[3] for variant in seen.variants} == {f"i{index_bits}"}
+    assert {slot_types(variant).blocks for variant in seen.variants} == {f"i{index_bits}"}
 
 
 @pytest.mark.every_triton
@@ -58,7 +58,8 @@ def test_on_every_path(path, name, size_class):
 def test_an_odd_count_of_small_blocks_keeps_its_vectors(path, size_class, count):
     values = random_numbers((count, 5, 5), "uint8")
     x = path.torch(values).mT
-    parts = plans_of(tt.contiguous, x)[0].parts
+    parts = [each.region for each in scheduled_of(tt.contiguous, x)]
+    assert len(variants_of(tt.contiguous, x)) == 1
     assert [part.walk.items // 25 for part in parts] == ([96, count - 96] if size_class == "large" else [count])
     result = tt.contiguous(x)
     assert_same_bits(result, values.mT)

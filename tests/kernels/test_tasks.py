@@ -9,7 +9,7 @@ import tritensor as tt
 from tests import references
 from tests.helpers import assert_same_bits, np_dtype, random_bits, with_setting
 from tests.kernels.cases import CASES, LONG_PLANES, ONE_OF_EACH_PATTERN, SWAPS, on_path
-from tests.kernels.watching import byte_addresses, watching
+from tests.kernels.watching import byte_addresses, slot_types, watching
 from tests.marks import matrix
 from tritensor.kernels.schedule import SETTINGS
 
@@ -121,7 +121,7 @@ def test_every_pattern_with_wide_offsets(path, index_bits, task):
     with watching() as seen:
         for name in ONE_OF_EACH_PATTERN:
             TASKS[task](path, *CASES[name][1:])
-    assert {variant.types[-3] for variant in seen.variants} <= {"i64"}
+    assert {slot_types(variant).blocks for variant in seen.variants} <= {"i64"}
 
 
 @pytest.mark.parametrize("path", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
@@ -132,7 +132,7 @@ def test_slabs(path, size_class, index_bits, name):
         if "complex" not in LONG_PLANES[name][1]:
             channel_terms(path, *LONG_PLANES[name])
         copy(path, *LONG_PLANES[name], samples=np.array([False, True]))
-    assert all(variant.types[-2].slabs for variant in seen.variants)
+    assert all(slot_types(variant).geometry.slabs for variant in seen.variants)
 
 
 def test_reductions_loop_over_more_blocks_than_the_grid_has(monkeypatch):
@@ -147,7 +147,7 @@ def test_reductions_loop_over_more_blocks_than_the_grid_has(monkeypatch):
 
 
 def patterns_in(seen):
-    return {variant.constants[0].__name__ for variant in seen.variants}
+    return {group.pattern.__name__ for variant in seen.variants for group in variant.constants[0].groups}
 
 
 @pytest.mark.every_triton

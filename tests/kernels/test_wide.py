@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import tritensor as tt
-from tests.helpers import plans_of
+from tests.helpers import scheduled_of
 from tritensor._triton import interpreter
-from tritensor.kernels.lib.indices import indexer_for
 
 
 @pytest.mark.parametrize(("rows", "bits"), [(46_300, 32), (46_400, 64), (100_000, 64)])
@@ -16,12 +15,14 @@ def test_a_difference_in_the_last_element(rows, bits, strides, monkeypatch):
     first, second = np.zeros(2**22, np.uint8), np.zeros(2**23, np.int16)
     a = tt.wrap(first).as_strided(shape, strides, offset)
     b = tt.wrap(second).as_strided(shape, (32, 1))
-    (plan,) = plans_of(tt.equal, a, b)
-    assert indexer_for(plan.walk).bits == bits
+    ((_, schedule),) = scheduled_of(tt.equal, a, b)
+    assert schedule.bits == bits
 
-    run, blocks = interpreter.interpret_programs, plan.schedule().blocks
+    run, blocks = interpreter.interpret_programs, schedule.blocks
 
     def last_blocks(variant, arguments, programs, chosen, watcher):
+        ((slot,),) = arguments[2]
+        arguments = *arguments[:2], ((slot._replace(programs=blocks),),)
         run(variant, arguments, blocks, range(blocks - 30, blocks), watcher)
 
     monkeypatch.setattr(interpreter, "interpret_programs", last_blocks)
@@ -35,8 +36,8 @@ def test_a_difference_in_the_last_element(rows, bits, strides, monkeypatch):
 def test_a_few_elements_far_apart(backwards):
     # Pages that are never touched take no memory.
     x = np.zeros(3 * 2**30 + 1, np.uint8)[:: -(2**30) if backwards else 2**30]
-    (plan,) = plans_of(tt.flip, x, 0)
-    assert indexer_for(plan.walk).bits == 64
+    ((_, schedule),) = scheduled_of(tt.flip, x, 0)
+    assert schedule.bits == 64
     with tt.interpret():
         tt.copy(np.arange(4), out=x)
         assert x.tolist() == [0, 1, 2, 3]
@@ -44,5 +45,5 @@ def test_a_few_elements_far_apart(backwards):
 
 
 def test_the_masked_lanes_of_the_last_block_do_not_wrap_around():
-    (plan,) = plans_of(tt.copy, np.zeros(2**31 - 1, np.uint8), dtype="int16")
-    assert indexer_for(plan.walk).bits == 64
+    ((_, schedule),) = scheduled_of(tt.copy, np.zeros(2**31 - 1, np.uint8), dtype="int16")
+    assert schedule.bits == 64

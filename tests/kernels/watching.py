@@ -20,6 +20,11 @@ class Seen:
         np.testing.assert_array_equal(np.sort(np.concatenate(self.stored)), np.sort(byte_addresses(array)))
 
 
+def slot_types(variant):
+    """Of the first region."""
+    return variant.types[2][0][0]
+
+
 def byte_addresses(array):
     x = tt.wrap(array)
     offsets = sum(index * stride for index, stride in zip(np.indices(x.shape, sparse=True), x.stride(), strict=True))

@@ -8,7 +8,9 @@ import tritensor as tt
 
 
 class Subclass(torch.Tensor):
-    pass
+    @classmethod
+    def __torch_dispatch__(cls, *arguments, **keywords):
+        raise NotImplementedError
 
 
 def read_only(array):
@@ -44,15 +46,13 @@ MISTAKES = [
     (lambda x: tt.copy(np.ma.masked_array(ONES)), TypeError, "MaskedArray"),
     (lambda x: tt.copy(np.array(["a"])), TypeError, "U1"),
     (lambda x: tt.copy(np.array([None])), TypeError, "'O'"),
-    (lambda x: tt.copy(np.ones(2, ">f4")), ValueError, "byte order"),
     (lambda x: tt.copy(torch.eye(2).to_sparse()), TypeError, "sparse"),
     (lambda x: tt.copy(torch.eye(2).to_sparse_csr()), TypeError, "sparse"),
     (lambda x: tt.copy(torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])), TypeError, "nested"),
     (lambda x: tt.copy(torch.ones(2).to_mkldnn()), TypeError, "mkldnn"),
     (lambda x: tt.copy(x, memory_format=[]), ValueError, r"\[\]"),
-    (lambda x: tt.copy(torch.ones(2).as_subclass(Subclass)), TypeError, "Subclass"),
+    (lambda x: tt.copy(torch.Tensor._make_subclass(Subclass, torch.ones(2))), TypeError, "Subclass"),
     (lambda x: tt.wrap(torch.ones(2, device="meta")), ValueError, "meta"),
-    (lambda x: tt.copy(torch._efficientzerotensor(2)), ValueError, "storage|memory"),
     (lambda x: torch.func.vmap(tt.wrap)(torch.ones(2, 2)), ValueError, "torch.func"),
     (lambda x: tt.copy(ONES, out=torch.ones(2, 3, requires_grad=True)), ValueError, "autograd"),
     (lambda x: tt.copy(ONES, out=x, dtype="int32"), ValueError, "int32"),

@@ -14,7 +14,7 @@ import tritensor as tt
 from tests.helpers import COMPLEX, DTYPES, FLOATS, INTEGERS, Path, assert_same_values, host, np_dtype, random_bits
 from tests.marks import matrix
 from tests.ptx.launches import as_compiled
-from tritensor._executors.selection import using
+from tritensor._selection import using
 from tritensor._triton.interpreter import InterpreterExecutor
 
 # Stored mantissa bits, and the exponents of the smallest and the largest normal number.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tritensor as tt
-from tests.helpers import COMPLEX, DTYPES, FLOATS, np_dtype, plans_of, random_numbers
+from tests.helpers import COMPLEX, DTYPES, FLOATS, np_dtype, random_numbers, scheduled_of
 from tritensor._numpy import equal as numpy_equal
 from tritensor._triton import interpreter
 
@@ -18,7 +18,7 @@ def bytes_loaded(monkeypatch):
 
     def counting(variant, arguments, programs, chosen, watcher):
         def count(kind, addresses, size):
-            sizes.append(int((addresses != arguments[2]).sum()) * size)
+            sizes.append(int((addresses != arguments[1]).sum()) * size)
             return watcher(kind, addresses, size)
 
         run(variant, arguments, programs, chosen, count)
@@ -159,7 +159,7 @@ def test_an_alias_with_a_nan(path, dtype):
 def test_the_kernel_reads_once_and_stops_early(bytes_loaded, transposed):
     a, b = np.zeros((512, 512), np.float32), np.zeros((512, 512), np.float32)
     b = b.T if transposed else b
-    assert plans_of(tt.equal, a, b)[0].schedule().pattern == ("tiles" if transposed else "rows")
+    assert scheduled_of(tt.equal, a, b)[0].schedule.pattern == ("tiles" if transposed else "rows")
     with tt.interpret():
         assert tt.equal(a, b)
         assert sum(bytes_loaded) == 2 * a.nbytes

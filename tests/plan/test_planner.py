@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritensor as tt
-from tests.helpers import plans_of
-from tritensor._plan import planner
+from tests.helpers import plans_of, scheduled_of
+from tritensor._moves import in_memory
 from tritensor._plan.elements import ELEMENTS
 from tritensor._plan.forms import CACHE_SIZE, form_of
 from tritensor._plan.walk import Axis, folded, walk_over
@@ -31,7 +31,7 @@ def byte_pairs(axes, starts, size):
 def test_simplifying_keeps_the_pairs_of_bytes(axes, phase):
     shape, source, target = (tuple(axis[k] for axis in axes) for k in range(3))
     element = ELEMENTS["int16"]
-    walk = walk_over([(form_of(shape, source, element), phase), (form_of(shape, target, element), 0)])
+    walk = walk_over([form_of(shape, source, element, "cpu", phase), form_of(shape, target, element)])
     for simpler in (walk, folded(walk)):
         starts = simpler.source.start, simpler.target.start
         assert byte_pairs(simpler.axes, starts, simpler.source.element.size) == byte_pairs(axes, (0, 0), 2)
@@ -40,15 +40,15 @@ def test_simplifying_keeps_the_pairs_of_bytes(axes, phase):
 
 
 def test_flipping_the_last_dim_is_a_2d_problem():
-    (plan,) = plans_of(tt.flip, np.zeros((3, 1, 4, 5, 8), np.float32), -1)
-    assert plan.walk.axes == (Axis(8, -1, 1), Axis(60, 8, 8))
-    assert plan.schedule().pattern == "rows"
+    ((region, schedule),) = scheduled_of(tt.flip, np.zeros((3, 1, 4, 5, 8), np.float32), -1)
+    assert region.walk.axes == (Axis(8, -1, 1), Axis(60, 8, 8))
+    assert schedule.pattern == "rows"
 
 
 def test_short_runs_fold_into_wider_items():
-    (plan,) = plans_of(tt.contiguous, np.zeros((64, 48, 4), np.uint8).transpose(1, 0, 2))
-    assert (plan.walk.source.element.size, plan.walk.axes) == (4, (Axis(64, 48, 1), Axis(48, 1, 64)))
-    assert plan.schedule().pattern == "tiles"
+    ((region, schedule),) = scheduled_of(tt.contiguous, np.zeros((64, 48, 4), np.uint8).transpose(1, 0, 2))
+    assert (region.walk.source.element.size, region.walk.axes) == (4, (Axis(64, 48, 1), Axis(48, 1, 64)))
+    assert schedule.pattern == "tiles"
 
 
 @pytest.mark.parametrize("bits", [32, 64])
@@ -66,4 +66,4 @@ def test_plans_are_cached_with_a_bound():
     assert plans_of(tt.flip, x, 0)[0] is plans_of(tt.flip, x, 0)[0]
     for length in range(2, len(x)):
         plans_of(tt.flip, x[:length], 0)
-    assert planner.plan_copy.cache_info().currsize == form_of.cache_info().currsize == CACHE_SIZE
+    assert in_memory._planned.cache_info().currsize == form_of.cache_info().currsize == CACHE_SIZE

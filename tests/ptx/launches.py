@@ -7,9 +7,9 @@ import numpy as np
 
 from tests.ptx.machine import Machine
 from tests.ptx.memory import Span
-from tritensor._executors.base import KernelExecutor, as_arguments
-from tritensor._executors.selection import using
-from tritensor._triton.launch import launch_for
+from tritensor._executor import Executor
+from tritensor._selection import using
+from tritensor._triton.launch import launches_for
 from tritensor._triton.targets import compiled_for, has_native_float8, named_target
 from tritensor.kernels.schedule import DEFAULT_SETTING
 
@@ -40,18 +40,20 @@ def as_compiled(run=Launch.run, *, target="sm_90", setting=DEFAULT_SETTING):
     return using(_Executor(run, named_target(target), setting))
 
 
-class _Executor(KernelExecutor):
+class _Executor(Executor):
     def __init__(self, run, card, setting):
         self._run, self._card, self._setting = run, card, setting
 
-    def launch(self, plan, source, target, extras):
-        launch = launch_for(plan, has_native_float8(self._card), self._setting)
-        arguments = _flat(launch.arguments(source.address, target.address, as_arguments(extras)))
-        swaps = plan.task.kernel == "swap"
-        spans = [_span(source, True, swaps), _span(target, swaps or not plan.writes, plan.writes)]
-        spans += [_span(extra, True, not plan.writes) for extra in extras if not isinstance(extra, float)]
-        # Triton's launcher adds two pointers to scratch memory, which these kernels do not use.
-        self._run(Launch(compiled_for(launch.variant, self._card), [*arguments, 0, 0], launch.programs, spans))
+    def run(self, plan, arrays, extras=()):
+        for launch in launches_for(plan, has_native_float8(self._card), self._setting):
+            readable, writable = launch.accesses(arrays, extras)
+            spans = [
+                _span(operand, any(operand is each for each in readable), any(operand is each for each in writable))
+                for operand in {id(each): each for each in (*readable, *writable)}.values()
+            ]
+            # Triton's launcher adds two pointers to scratch memory, which these kernels do not use.
+            arguments = [*_flat(launch.arguments(arrays, extras)), 0, 0]
+            self._run(Launch(compiled_for(launch.variant, self._card), arguments, launch.programs, spans))
 
 
 @lru_cache(64)

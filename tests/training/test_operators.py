@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritensor as tt
 from tests.references import torch_fused
-from tritensor._torch import calls, operators
 
 LAYOUTS = {
     "contiguous": lambda x: x,
@@ -28,20 +28,39 @@ LAYOUTS = {
 def test_opcheck_of_move(device, layout, fused):
     x = LAYOUTS[layout](torch.randn(2, 3, 4, 5, device=device)).detach().requires_grad_()
     scale, mask = torch.randn(3, 1, 1, device=device, requires_grad=True), torch.tensor([True, False], device=device)
-    options = (torch.float64, "channels_last", scale, 0.5, mask) if fused else (None, "preserve", None, None, None)
-    request = calls.request_for(x, (1, -1), *options, None)
-    checks = torch.library.opcheck(operators.move, (x, *request[:3], False, *request.tensors, *request.numbers))
-    assert set(checks.values()) == {"SUCCESS"}
+    options = {"dtype": torch.float64, "memory_format": "channels_last", "scale": scale, "bias": 0.5, "samples": mask}
+    assert_opcheck(lambda: tt.flip(x, (1, -1), **options if fused else {}))
 
 
-def test_opcheck_of_the_others(device):
-    x, out = torch.randn(3, 4, device=device), torch.zeros(2, 4, 3, device=device).mT
-    for operator, arguments in (
-        (operators.move_out, (out, x, [1], None, x[0].clone(), None, 2.0, None)),
-        (operators.flip_in_place, (x.mT, [0])),
-        (operators.equal, (x, x.clone(), False, False)),
-    ):
-        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+def assert_opcheck(call):
+    """Of the operator that the call becomes."""
+    seen = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.extend([(operator, args)] if operator.namespace == "tritensor" else [])
+            return operator(*args, **kwargs or {})
+
+    with Noting():
+        call()
+    ((operator, arguments),) = seen
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, n: tt.equal(x, x.clone()),
+        lambda x, n: tt.roll(x, (1, 2), (0, 1)),
+        lambda x, n: tt.flip(x, 1, lengths=n),
+        lambda x, n: tt.crop(x, n[:, None], 5, fill=2, flip=1),
+        lambda x, n: tt.cat([x, x.detach().half().mT.contiguous().mT], 1),
+        lambda x, n: tt.stack([x, x.detach() * 2], -1),
+    ],
+)
+def test_opcheck_of_the_others(device, call):
+    x, numbers = torch.randn(3, 4, device=device, requires_grad=True), torch.tensor([1, 0, 3], device=device)
+    assert_opcheck(lambda: call(x, numbers))
 
 
 @given(st.data(), st.lists(st.integers(1, 3), max_size=5), st.sampled_from(["meta", "fake", "recorded"]))

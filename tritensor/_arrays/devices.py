@@ -6,8 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tritensor._optional import installed, require
-
-CPU = "cpu"
+from tritensor._plan.forms import CPU as CPU
 
 # Called just before the host waits for an answer from a GPU. A benchmark stops its clock of the device there.
 before_read_back: ContextVar[Callable[[], object]] = ContextVar("before_read_back", default=lambda: None)

@@ -10,7 +10,6 @@ from tritensor._arrays import devices
 from tritensor._arrays.operand import Operand
 from tritensor._layout.formats import CONTIGUOUS, format_strides
 from tritensor._plan.elements import ELEMENTS, WORDS, Element
-from tritensor._plan.forms import form_of
 
 HOST, CUDA, ROCM = 1, 2, 10
 _HOST_TYPES = (HOST, 3, 11)  # with CUDA's and ROCm's pinned memory
@@ -25,12 +24,15 @@ _CODES = {
     "complex": 5,
     "bool": 6,
     "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
     "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
 }
 
 
 def _type_of(element: Element) -> tuple[int, int, int]:
-    return _CODES.get(element.name, _CODES[element.kind]), 8 * element.size, 1
+    return _CODES[element.name if element.name in _CODES else element.kind], 8 * element.size, 1
 
 
 _ELEMENTS = {_type_of(element): element for element in ELEMENTS.values()}
@@ -89,7 +91,7 @@ def describe(producer: Any) -> Operand:
     # CuPy 14.2 divides a negative stride in bytes as if it were unsigned: in float32, -1 arrives as 2**62 - 1.
     strides = tuple(ctypes.c_int64(stride * element.size).value // element.size for stride in strides)
     address = ctypes.c_uint64((tensor.data or 0) + tensor.byte_offset).value
-    return Operand(form_of(shape, strides, element), address, device, capsule, not flags & _READ_ONLY)
+    return Operand.at(address, shape, strides, element, device, capsule, not flags & _READ_ONLY)
 
 
 def export(operand: Operand, device: tuple[int, int], max_version: tuple[int, int] | None = None) -> Any:

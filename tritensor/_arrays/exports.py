@@ -8,7 +8,6 @@ from tritensor._arrays import devices, dlpack
 from tritensor._arrays.kinds import is_torch, torch_tensors
 from tritensor._arrays.operand import Operand
 from tritensor._optional import require
-from tritensor._plan.forms import form_of
 
 if TYPE_CHECKING:
     import torch
@@ -59,7 +58,7 @@ def _forwards(operand: Operand, error: type[Exception]) -> Operand:
     form = operand.form
     if form.low < 0:
         raise error(f"strides {form.strides} run backwards, which torch and DLPack cannot; call contiguous() first")
-    return operand.seen_as(form_of(form.shape, tuple(map(abs, form.strides)), form.element))
+    return operand.view(form.shape, tuple(map(abs, form.strides)))
 
 
 def _typed_alias(tensor: "torch.Tensor", dtype: str) -> "torch.Tensor":

@@ -1,37 +1,51 @@
 """NumPy arrays as operands."""
 
+import ctypes
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tritensor._arrays.devices import CPU
 from tritensor._arrays.dtypes import NUMPY_DTYPES, as_element
 from tritensor._arrays.operand import Operand
 from tritensor._layout.layout import Ints
-from tritensor._plan.elements import Element
-from tritensor._plan.forms import CACHE_SIZE, Form, form_of
+from tritensor._plan.forms import CACHE_SIZE, CPU, VECTOR_BYTES, Form, form_of
+
+# NumPy's C interface puts the data pointer first in an array. `array.ctypes.data` takes five times as long to read it.
+_pointer_at, _DATA = ctypes.c_size_t.from_address, object.__basicsize__
+# From `flags.num`, because `flags.writeable` would warn about the results of `broadcast_arrays`, even as inputs.
+_WRITABLE, _WARNS_ON_WRITE = 0x400, 1 << 31
 
 
-def describe(array: NDArray[Any], allow_recorded: bool) -> Operand:
-    form = _form(array.shape, array.strides, as_element(array.dtype))
-    # `flags.writeable` would warn about the results of `broadcast_arrays`, even as inputs.
-    address, read_only = array.__array_interface__["data"]
-    return Operand(form, address, CPU, array, not read_only)
+def describe(array: NDArray[Any]) -> Operand:
+    """An array that no kernel can read where it lies is described by a copy, which is then the operand's owner."""
+    address = _pointer_at(id(array) + _DATA).value
+    form = _form(array.shape, array.strides, array.dtype, address % VECTOR_BYTES)
+    writable = array.flags.num & (_WRITABLE | _WARNS_ON_WRITE) == _WRITABLE
+    if form is None:
+        copy = describe(array.astype(array.dtype.newbyteorder("=")))
+        copy.writable = writable
+        return copy
+    return Operand(form, address, array, writable)
 
 
-def allocate(form: Form, like: NDArray[Any], device: str) -> tuple[NDArray[Any], Operand]:
-    element = form.element
-    strides = tuple(stride * element.size for stride in form.strides) if form.count else None
-    array: NDArray[Any] = np.ndarray(form.shape, NUMPY_DTYPES[element.name], strides=strides)
-    return array, Operand(form, array.ctypes.data, CPU, array)
+def allocate(form: Form, like: NDArray[Any]) -> tuple[NDArray[Any], Operand]:
+    array: NDArray[Any] = np.ndarray(form.shape, *_dtype_and_strides(form))
+    return array, Operand(form, _pointer_at(id(array) + _DATA).value, array)
 
 
 @lru_cache(CACHE_SIZE)
-def _form(shape: Ints, byte_strides: Ints, element: Element) -> Form:
-    if 0 not in shape and any(size > 1 and step % element.size for size, step in zip(shape, byte_strides, strict=True)):
-        raise ValueError(
-            f"strides of {byte_strides} bytes are no multiple of the item size, {element.size}; pass a .copy()"
-        )
-    return form_of(shape, tuple(step // element.size for step in byte_strides), element)
+def _dtype_and_strides(form: Form) -> tuple[Any, ...]:
+    strides = tuple(stride * form.element.size for stride in form.strides) if form.count else None
+    return NUMPY_DTYPES[form.element.name], None, 0, strides
+
+
+@lru_cache(CACHE_SIZE)
+def _form(shape: Ints, byte_strides: Ints, dtype: np.dtype[Any], phase: int) -> Form | None:
+    """None for foreign byte order, and for strides that are no multiple of the item size."""
+    element = as_element(dtype if dtype.isnative else dtype.newbyteorder("="))
+    steps = (step for size, step in zip(shape, byte_strides, strict=True) if size > 1 and 0 not in shape)
+    if not dtype.isnative or any(step % element.size for step in steps):
+        return None
+    return form_of(shape, tuple(step // element.size for step in byte_strides), element, CPU, phase)

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tritensor._arrays import devices
+from tritensor._arrays.operand import Operand
+from tritensor._plan.forms import Form
 
 if TYPE_CHECKING:
     import torch
@@ -83,3 +85,9 @@ class OwnedStorage(Storage):
     def take_over(self, other: "OwnedStorage") -> None:
         """Exported arrays hold the old owner, so they keep the old memory."""
         self.owner, self._block = other.owner, other._block
+
+
+def allocate(form: Form) -> Operand:
+    """New memory for a dense form."""
+    storage = OwnedStorage(form.high, form.device)
+    return Operand(form, storage.address(), storage.owner)

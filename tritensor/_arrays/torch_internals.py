@@ -1,7 +1,7 @@
 """Every use of torch's private API. Checked on torch 2.11 to 2.14."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ from torch.autograd import forward_ad
 # An autograd.Function that records one level of torch.func and no more, as torch's own operators do.
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 
+# Also true in a frame that Dynamo has skipped, because it would still trace the frames below.
+dynamo_is_watching = get_eval_frame_callback
+increment_version = torch._C._increment_version
+
 _PLAIN = torch.Tensor, torch.nn.Parameter
 # Subclasses with which torch itself stands in for a plain tensor.
 _STAND_INS = {
@@ -27,25 +31,24 @@ _STAND_INS = {
 }
 
 
-def is_followed(tensor: torch.Tensor) -> bool:
-    """Whether torch may need to see an op on this tensor, so that going straight to its memory would be wrong."""
-    return (
-        type(tensor) not in _PLAIN
-        or (tensor.requires_grad and torch.is_grad_enabled())
-        or tensor.is_meta
-        or forward_ad._current_level >= 0
+def must_see(values: Iterable[object]) -> bool:
+    """Whether torch may need to see an op on these arguments, so that going straight to memory would be wrong."""
+    tensors = False
+    for value in values:
+        if type(value) in _PLAIN:
+            if value.requires_grad and torch.is_grad_enabled():  # type: ignore[attr-defined]
+                return True
+            tensors = True
+        elif isinstance(value, torch.Tensor):
+            return True
+    return tensors and (
+        forward_ad._current_level >= 0
         or _len_torch_dispatch_stack() > 0
         # A tracer above autograd has a stack of its own, which is slow to ask, and comes with a function mode.
         or (_is_torch_function_mode_enabled() and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
         or _are_functorch_transforms_active()
         or _is_tracing()
-        or bool(get_eval_frame_callback())
     )
-
-
-def dynamo_is_watching() -> bool:
-    """Also true in a frame that Dynamo has skipped, because it would still trace the frames below."""
-    return bool(get_eval_frame_callback())
 
 
 def is_recorded(tensor: torch.Tensor) -> bool:
@@ -64,15 +67,27 @@ def dual_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]
 
 
 def is_known_type(cls: type) -> bool:
-    return cls in _PLAIN or _STAND_INS.get(cls.__module__) == cls.__name__
+    return is_only_its_memory(cls) or _STAND_INS.get(cls.__module__) == cls.__name__
+
+
+def is_only_its_memory(cls: type) -> bool:
+    """A subclass can mean more than its memory only by taking ops over below autograd."""
+    return cls in _PLAIN or cls.__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
 
 
 def is_eager(tensor: torch.Tensor) -> bool:
     """Whether it has memory, and nothing but backward-mode autograd follows it."""
-    return not (torch.compiler.is_compiling() or has_tangent(tensor) or is_followed(tensor.detach()))
+    if torch.compiler.is_compiling() or has_tangent(tensor) or not is_only_its_memory(type(tensor)):
+        return False
+    with torch._C.DisableTorchFunctionSubclass():
+        plain = tensor.detach()
+    return not (must_see([plain]) or plain.is_meta or plain._is_zerotensor() or not torch._C._has_storage(plain))
 
 
-def is_leaf_or_view_of_one(tensor: torch.Tensor) -> bool:
+def is_recorded_leaf(tensor: torch.Tensor) -> bool:
+    """Or a view of one. torch refuses a write to either."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        return False
     return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
 
 
@@ -90,14 +105,11 @@ def has_data_dependent_sizes(tensor: torch.Tensor) -> bool:
     return shapes is not None and bool(shapes.has_free_unbacked_symbols(tensor))
 
 
-def is_known_packed(tensor: torch.Tensor, fastest_first: tuple[int, ...]) -> bool:
-    """For a tensor that is being compiled. False where the answer would depend on data."""
-    holds, step = torch.fx.experimental.symbolic_shapes.guard_or_false, 1
-    for dim in fastest_first:
-        if not (holds(tensor.shape[dim] == 1) or holds(tensor.stride(dim) == step)):
-            return holds(tensor.numel() == 0)
-        step = step * tensor.shape[dim]
-    return True
+def is_known(condition: bool) -> bool:
+    """Of traced sizes. It is False where the answer would depend on data."""
+    if not torch.compiler.is_compiling():
+        return bool(condition)
+    return torch.fx.experimental.symbolic_shapes.guard_or_false(condition)
 
 
 def is_symbolic(number: Any) -> bool:
@@ -107,8 +119,8 @@ def is_symbolic(number: Any) -> bool:
     return isinstance(number, torch.SymFloat | torch.SymInt)
 
 
-def autograd_kernel(operator: Any, function: Any) -> Callable[..., Any]:
-    """The operator's kernel for the Autograd key. `function.forward` gets the rest of the dispatch as a first argument.
+def autograd_kernel(operator: Any, record: Callable[..., Any]) -> Callable[..., Any]:
+    """The operator's kernel for the Autograd key. `record` applies a Function to the rest of the dispatch.
 
     `torch.library.register_autograd` would silently give zeros in forward mode, and fail in `torch.func.grad`.
     """
@@ -125,19 +137,14 @@ def autograd_kernel(operator: Any, function: Any) -> Callable[..., Any]:
             ):
                 return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
-        tensors = (argument for argument in arguments if isinstance(argument, torch.Tensor))
+        listed = (each for argument in arguments for each in (argument if isinstance(argument, list) else [argument]))
+        tensors = (each for each in listed if isinstance(each, torch.Tensor))
         if not any((modes[0] and each.requires_grad) or dual_parts(each)[1] is not None for each in tensors):
             return below(*arguments)
         with enable_single_level_autograd_function():
-            return function.apply(below, *arguments)
+            return record(below, *arguments)
 
     return kernel
-
-
-def constant_when_traced(function: Callable[..., str]) -> Callable[..., str]:
-    """As `torch.compiler.assume_constant_result`, which would take seconds to import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def forward_mode() -> Any:

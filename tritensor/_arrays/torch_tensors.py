@@ -1,63 +1,58 @@
 """torch tensors as operands."""
 
 from functools import lru_cache
-from typing import Any
 
 import torch
 
-from tritensor._arrays.devices import CPU
 from tritensor._arrays.dtypes import as_element
-from tritensor._arrays.operand import Operand
-from tritensor._arrays.torch_internals import is_recorded
+from tritensor._arrays.operand import NoMemory, Operand
+from tritensor._arrays.torch_internals import increment_version, is_recorded
 from tritensor._layout.layout import Ints
-from tritensor._plan.elements import ELEMENTS, WITH_LAZY_BITS
-from tritensor._plan.forms import CACHE_SIZE, Form, form_of
+from tritensor._plan.elements import ELEMENTS, WITH_LAZY_BITS, Element
+from tritensor._plan.forms import CACHE_SIZE, CPU, VECTOR_BYTES, Form, form_of
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ELEMENTS}
 
 
-def describe(tensor: torch.Tensor, allow_recorded: bool) -> Operand:
-    if not allow_recorded and is_recorded(tensor):
-        refuse_recorded(tensor)
+def describe(tensor: torch.Tensor) -> Operand:
     try:
-        shape, strides, address, held = (
-            tensor.shape,
-            tensor.stride(),
-            tensor.data_ptr(),
-            tensor.untyped_storage().nbytes(),
-        )
+        address, held = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+        shape, strides = tensor.shape, tensor.stride()
     except RuntimeError as error:
         check_strided(tensor)
-        raise ValueError(f"this tensor has no memory of its own, as inside torch.func: {error}") from None
-    form, device = facts(shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg(), tensor.device)
+        raise NoMemory(f"this tensor has no memory of its own, as inside torch.func: {error}") from None
+    form = _form(shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg(), tensor.device, address % VECTOR_BYTES)
     needed = tensor.storage_offset() * form.element.size + form.high
-    if form.count and (needed > held or not address):
-        raise ValueError(
+    if (needed > held or not address) and form.count:
+        raise (ValueError if needed > held else NoMemory)(
             f"a tensor of shape {form.shape} needs {needed} bytes, but its storage holds {held if address else 0}; "
             "if it was freed or shrunk, allocate it again first"
         )
-    return Operand(form, address, device, tensor)
+    return Operand(form, address, tensor)
 
 
-def describe_once_arrived(pending: Any, allow_recorded: bool) -> Operand:
-    if not allow_recorded and is_recorded(pending):
-        refuse_recorded(pending)
-    return describe(pending.wait(), True)
-
-
-def allocate(form: Form, like: torch.Tensor, device: str) -> tuple[torch.Tensor, Operand]:
-    tensor = like.new_empty_strided(form.shape, form.strides, dtype=TORCH_DTYPES[form.element.name])
-    return tensor, Operand(form, tensor.data_ptr(), device, tensor)
+def allocate(form: Form, like: torch.Tensor) -> tuple[torch.Tensor, Operand]:
+    dtype = TORCH_DTYPES[form.element.name]
+    # torch takes a fifth longer over a call with a keyword.
+    if dtype is like.dtype:
+        tensor = like.new_empty_strided(form.shape, form.strides)
+    else:
+        tensor = like.new_empty_strided(form.shape, form.strides, dtype=dtype)
+    return tensor, Operand(form, tensor.data_ptr(), tensor)
 
 
 @lru_cache(CACHE_SIZE)
-def facts(
-    shape: Ints, strides: Ints, dtype: torch.dtype, conj: bool, neg: bool, device: torch.device
-) -> tuple[Form, str]:
+def _form(
+    shape: Ints, strides: Ints, dtype: torch.dtype, conj: bool, neg: bool, device: torch.device, phase: int
+) -> Form:
     if device.type not in (CPU, "cuda"):
-        raise ValueError(f"device '{device}' is not supported; use a CPU, CUDA or ROCm tensor")
-    element = WITH_LAZY_BITS[as_element(dtype), conj, neg]
-    return form_of(shape, strides, element), CPU if device.type == CPU else str(device)
+        error = NoMemory if device.type == "meta" else ValueError
+        raise error(f"device '{device}' is not supported; use a CPU, CUDA or ROCm tensor")
+    return form_of(shape, strides, element_of(dtype, conj, neg), CPU if device.type == CPU else str(device), phase)
+
+
+def element_of(dtype: torch.dtype, conj: bool = False, neg: bool = False) -> Element:
+    return WITH_LAZY_BITS[as_element(dtype), conj, neg] if conj or neg else as_element(dtype)
 
 
 def check_strided(tensor: torch.Tensor) -> None:
@@ -66,13 +61,14 @@ def check_strided(tensor: torch.Tensor) -> None:
         raise TypeError(f"a {kind} tensor has no strides to follow; make it dense first") from None
 
 
-def refuse_recorded(tensor: torch.Tensor) -> None:
-    raise ValueError(
-        f"autograd is recording a tensor of shape {tuple(tensor.shape)}, and cannot follow it through out=, NumPy or "
-        "a tt.Tensor; use torch tensors and no out=, pass .detach(), or call under torch.no_grad()"
-    )
+def check_not_recorded(tensor: torch.Tensor) -> None:
+    if is_recorded(tensor):
+        raise ValueError(
+            f"autograd is recording a tensor of shape {tuple(tensor.shape)}, and cannot follow it through out=, NumPy "
+            "or a tt.Tensor; use torch tensors and no out=, pass .detach(), or call under torch.no_grad()"
+        )
 
 
-def note_write(tensor: Any) -> None:
+def note_write(tensor: torch.Tensor) -> None:
     """Lets autograd notice that a tensor it saved has changed."""
-    torch.autograd.graph.increment_version((tensor,))
+    increment_version((tensor,))

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tritensor._arrays import kinds
 from tritensor._arrays.devices import CPU
 from tritensor._arrays.operand import Operand
+from tritensor._arrays.untraced import untraced
 from tritensor._comparing.reports import Comparison
 from tritensor._comparing.totals import run_jobs
-from tritensor._executors.selection import executor_for
-from tritensor._layout.formats import PRESERVE
 from tritensor._layout.layout import Ints
-from tritensor._ops.options import as_number
-from tritensor._ops.transfer import assign
-from tritensor._ops.untraced import untraced
-from tritensor._ops.writing import check_same_device, dense_form, scratch
+from tritensor._moves.move import as_number
+from tritensor._moves.transfer import packed_copy
+from tritensor._plan.forms import check_same_device
 from tritensor._plan.planner import plan_compare
+from tritensor._selection import executor_for
 
 if TYPE_CHECKING:
     from tritensor._types import Array
@@ -51,7 +50,7 @@ def compare(
     1 of 3 elements differ (33.3%), first at (2,); largest error 1 absolute, 0.25 relative
     """
     first, second = kinds.describe(actual, allow_recorded=True), kinds.describe(expected, allow_recorded=True)
-    check_same_device(first.device, second.device)
+    check_same_device(first.form, second.form)
     if first.form.shape != second.form.shape:
         raise ValueError(f"shapes {first.form.shape} and {second.form.shape} differ; expand or reshape one first")
     return compare_pairs(
@@ -81,8 +80,8 @@ def compare_pairs(pairs: Sequence[Pair]) -> list[Comparison]:
 def _start(pair: Pair, totals: Operand) -> None:
     actual, expected, rtol, atol, equal_nan = pair
     if actual.form.count:
-        plan = plan_compare(actual.placed, expected.placed, equal_nan)
-        executor_for(totals.device).run(plan, actual, expected, (totals, rtol, atol))
+        plan = plan_compare(actual.form, expected.form, equal_nan)
+        executor_for(totals.device).run(plan, [actual, expected], (totals, rtol, atol))
 
 
 def _from_totals(totals: Ints, shape: Ints) -> Comparison:
@@ -110,11 +109,7 @@ def _across_devices(pair: Pair) -> Comparison:
 
 
 def _on(device: str, source: Operand) -> Operand:
-    if source.device == device:
-        return source
-    arrival = scratch(dense_form(source.form, source.form.element.plain, PRESERVE), device)
-    assign(source, arrival)
-    return arrival
+    return source if source.device == device else packed_copy(source, device)
 
 
 def _pieces(shape: Ints, most: int) -> Iterator[tuple[Ints, Ints]]:

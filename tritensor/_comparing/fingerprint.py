@@ -3,10 +3,10 @@
 import numpy as np
 
 from tritensor._arrays import kinds
+from tritensor._arrays.untraced import untraced
 from tritensor._comparing import states
 from tritensor._comparing.summaries import VERSION, as_text, summarise
 from tritensor._layout.arguments import as_int
-from tritensor._ops.untraced import untraced
 
 
 @untraced

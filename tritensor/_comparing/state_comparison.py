@@ -8,10 +8,10 @@ import numpy as np
 
 from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
+from tritensor._arrays.untraced import untraced
 from tritensor._comparing.compare import Pair, as_tolerance, compare_pairs
 from tritensor._comparing.reports import StateComparison, described
 from tritensor._comparing.states import leaves_of, naming
-from tritensor._ops.untraced import untraced
 from tritensor._plan.elements import Element
 
 # rtol and atol, given the dtypes of two leaves.

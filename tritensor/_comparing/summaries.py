@@ -11,9 +11,9 @@ from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
 from tritensor._comparing.states import Plain, naming
 from tritensor._comparing.totals import Job, run_jobs
-from tritensor._executors.selection import executor_for
 from tritensor._layout.layout import Ints
 from tritensor._plan.planner import plan_fingerprint
+from tritensor._selection import executor_for
 
 VERSION = 1
 
@@ -76,8 +76,9 @@ def _start(array: Operand, whole: Ints, runs: Runs, totals: Operand) -> None:
     held_from = (zip(accumulate(map(len, along), initial=0), along, strict=False) for along in runs)
     for box in product(*held_from):
         part = array.box(tuple(start for start, _ in box), tuple(len(run) for _, run in box))
-        for plan in plan_fingerprint(part.placed, whole, tuple(run.start for _, run in box)) if part.form.count else ():
-            executor_for(totals.device).run(plan, part, part, (totals,))
+        if part.form.count:
+            plan = plan_fingerprint(part.form, whole, tuple(run.start for _, run in box))
+            executor_for(totals.device).run(plan, [part, part], (totals,))
 
 
 def _plain_header(value: Plain) -> bytes:

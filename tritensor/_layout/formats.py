@@ -53,7 +53,7 @@ def template_strides(shape: Ints, strides: Ints) -> Ints:
     strides = tuple(map(abs, strides))
     if 0 not in shape and is_dense(shape, strides):
         return strides
-    return format_strides(shape, _suggested_format(shape, strides))
+    return format_strides(shape, suggested_format(shape, strides))
 
 
 def is_contiguous(shape: Ints, strides: Ints, memory_format: str = CONTIGUOUS) -> bool:
@@ -116,7 +116,7 @@ def stride_order(shape: Ints, strides: Ints) -> list[int]:
     return order
 
 
-def _suggested_format(shape: Ints, strides: Ints) -> str:
+def suggested_format(shape: Ints, strides: Ints) -> str:
     """Channels-last if the strides grow in that order, gaps allowed, as in torch's `suggest_memory_format`."""
     candidate = _CHANNELS_LAST_BY_RANK.get(len(shape))
     if candidate is None or 0 in shape or strides[1] == 0:

@@ -1,60 +1,72 @@
 """The NumPy executor."""
 
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._arrays.operand import Operand
-from tritensor._executors.base import Executor
-from tritensor._numpy.blocks import Array
+from tritensor._executor import Executor, Extras
+from tritensor._numpy import copying
+from tritensor._numpy.choosing import chosen_jobs
 from tritensor._numpy.compare import add_differences
-from tritensor._numpy.copying import move_for, run_moves
 from tritensor._numpy.equal import all_equal
 from tritensor._numpy.fingerprint import add_sums
-from tritensor._numpy.samples import move_wanted
+from tritensor._numpy.regions import HostRegion, view_at
 from tritensor._numpy.swap import swap
-from tritensor._plan.plans import Plan
+from tritensor._numpy.windows import window_jobs
+from tritensor._plan.forms import CACHE_SIZE
+from tritensor._plan.regions import Plan
 from tritensor._plan.tasks import Compare, Copy, Equal, Fingerprint, Swap
-from tritensor._plan.walk import Walk
+
+# Below this many bytes no thread would be woken, so plain assignments skip the pool's bookkeeping.
+_FEW_BYTES = 2**16
 
 
 class NumpyExecutor(Executor):
-    def run(self, plan: Plan, source: Operand, target: Operand, extras: tuple[Any, ...] = ()) -> None:
-        walk, task = plan.walk, plan.task
-        first, second = _walked(walk, 0, source), _walked(walk, 1, target)
-        # Overflow and NaN have defined results here, so they are no cause for a warning.
-        with np.errstate(all="ignore"):
-            match task:
-                case Copy():
-                    _copy(plan, task, first, second, extras)
-                case Swap():
-                    swap(walk, first, second)
-                case Equal():
-                    extras[0].ndarray()[...] = all_equal(walk, task, first, second)
-                case Compare():
-                    add_differences(walk, task, first, second, extras[0].ndarray(), *extras[1:])
-                case Fingerprint():
-                    add_sums(walk, task, first, extras[0].ndarray())
-        if plan.rest:
-            self.run(plan.rest, source, target, extras)
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+        regions, only_assigns = _prepared(plan)
+        target = arrays[-1].address
+        if only_assigns:
+            for each in regions:
+                view_at(target, each.target)[...] = view_at(arrays[each.region.source].address, each.source)
+        elif isinstance(plan.regions[0].task, Copy):
+            copying.run_moves(job for each in regions for job in _jobs(each, arrays, extras))
+        else:
+            # Overflow and NaN have defined results here, so they are no cause for a warning.
+            with np.errstate(all="ignore"):
+                for each in regions:
+                    _run_other(each, arrays[0].address, target, extras)
 
 
-def _walked(walk: Walk, place: int, operand: Operand) -> Array:
-    """The source, the target or a track, with the walk's axes as its dims."""
-    side = (walk.source, walk.target, *walk.tracks)[place]
-    shape, strides = zip(*[(axis.size, axis.strides[place]) for axis in reversed(walk.axes)], strict=True)
-    return operand.ndarray_at(side.start, shape, strides, side.element)
+@lru_cache(CACHE_SIZE)
+def _prepared(plan: Plan) -> tuple[list[HostRegion], bool]:
+    regions = [HostRegion.of(region) for region in plan.regions]
+    plain = all(
+        each.move is copying.assign and each.source.dtype == each.target.dtype and not each.region.task.extras
+        for each in regions
+    )
+    return regions, plain and plan.traffic < _FEW_BYTES
 
 
-def _copy(plan: Plan, task: Copy, source: Array, target: Array, extras: tuple[Any, ...]) -> None:
-    walk, terms = plan.walk, []
-    for term in task.terms:
-        if term.element:
-            terms.append(_walked(walk, 2 + term.track, extras[term.extra]))
-        elif task.work:
-            terms.append(np.broadcast_to(np.array(extras[term.extra], NUMPY_DTYPES[task.work.name]), source.shape))
-    if task.wanted is None:
-        run_moves([(move_for(walk, task), (target, source, *terms))])
-    else:
-        move_wanted(move_for(walk, task), _walked(walk, -1, extras[-1]), task.wanted, target, source, *terms)
+def _jobs(each: HostRegion, arrays: Sequence[Operand], extras: Extras) -> Iterator[copying.Job]:
+    source, target = arrays[each.region.source].address, arrays[-1].address
+    if each.region.windows or each.task.outside != "kept":
+        return window_jobs(each, source, target, extras)
+    views = view_at(target, each.target), view_at(source, each.source), *each.terms(extras)
+    return chosen_jobs(each.move, views, each.mask(extras), each.task.wanted)
+
+
+def _run_other(each: HostRegion, source: int, target: int, extras: Sequence[Any]) -> None:
+    walk, task = each.region.walk, each.region.task
+    first, second = view_at(source, each.source), view_at(target, each.target)
+    match task:
+        case Swap():
+            swap(walk, first, second)
+        case Equal():
+            extras[0].ndarray()[...] = all_equal(walk, task, first, second)
+        case Compare():
+            add_differences(walk, task, first, second, extras[0].ndarray(), *extras[1:])
+        case Fingerprint():
+            add_sums(walk, task, first, extras[0].ndarray())

@@ -1,1 +1,1 @@
-"""The public functions and `Tensor`: they check arguments, then hand plans to an executor."""
+"""Only the name by which stored pickles find `restore`."""

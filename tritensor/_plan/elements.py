@@ -8,7 +8,7 @@ class Element:
     """A dtype, plus torch's lazy conj and neg bits. There is one instance of each, so `is` compares them."""
 
     name: str
-    kind: str  # "bool", "int", "uint", "float", "complex" or "bits"
+    kind: str  # "bool", "int", "uint", "float", "complex", or "bits" for one that is never read as a number
     size: int
     conj: bool = False
     neg: bool = False
@@ -44,6 +44,7 @@ ELEMENTS = {
         Element("bfloat16", "float", 2),
         Element("float8_e4m3fn", "float", 1),
         Element("float8_e5m2", "float", 1),
+        *(Element(f"float8_{name}", "bits", 1) for name in ("e8m0fnu", "e4m3fnuz", "e5m2fnuz")),
         *(Element(f"complex{8 * size}", "complex", size) for size in (8, 16)),
     )
 }
@@ -65,8 +66,19 @@ WITH_LAZY_BITS = {
 
 
 def check_cast(source: Element, target: Element) -> None:
+    if source.name != target.name:
+        check_has_values(source, target)
     if source.kind == "complex" and target.kind not in ("complex", "bool"):
         raise TypeError(f"a cast from {source.name} to {target.name} would drop the imaginary part; take .real first")
+
+
+def check_has_values(*elements: Element) -> None:
+    for element in elements:
+        if element.kind == "bits":
+            raise TypeError(
+                f"{element.name} is only moved, compared with bitwise=True and fingerprinted; "
+                "for its values, convert it with torch or NumPy first"
+            )
 
 
 def working_float(source: Element, target: Element) -> Element:
@@ -76,6 +88,7 @@ def working_float(source: Element, target: Element) -> Element:
 
 def promote(first: Element, second: Element) -> Element:
     """torch's common dtype, with float8 widened to float32 where the two differ."""
+    check_has_values(first, second)
     if first.name == second.name:
         return first.plain
     ranks = ("bool", "uint", "int", "float", "complex")

@@ -1,46 +1,64 @@
-"""A form is everything about an array that planning needs, except its address."""
+"""A form is everything about an array that checks and plans need. Only its address is left out."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from math import prod
 
-from tritensor._layout import views
+from tritensor._layout import formats
 from tritensor._layout.layout import Ints, Layout, check_shape, reach
+from tritensor._layout.overlap import overlaps_itself
 from tritensor._plan.elements import Element
 
+CPU = "cpu"
 # Entries in each of the package's caches. Training shapes change every step, so none may grow for ever.
 CACHE_SIZE = 2048
+# The widest access that a GPU thread can make, and so the only alignment that matters.
+VECTOR_BYTES = 16
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class Form:
-    """Hashed by identity, which keeps the caches downstream cheap. Make one with `form_of`."""
+    """Hashed by identity, which makes it a cheap cache key. `form_of` gives equal forms one identity."""
 
-    shape: Ints
-    strides: Ints
-    element: Element
-    count: int
-    # The elements lie in bytes [low, high) from the address of the first.
-    low: int
-    high: int
+    def __init__(self, shape: Ints, strides: Ints, element: Element, device: str = CPU, phase: int = 0) -> None:
+        self.shape, self.strides, self.element, self.device = shape, strides, element, device
+        self.phase = phase  # the address of the first element, modulo VECTOR_BYTES
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.strides)
+
+    @cached_property
+    def count(self) -> int:
+        return prod(self.shape)
+
+    @cached_property
+    def low(self) -> int:
+        """The elements lie in bytes [low, high) from the address of the first."""
+        return reach(self.shape, self.strides)[0] * self.element.size if self.count else 0
+
+    @cached_property
+    def high(self) -> int:
+        return (reach(self.shape, self.strides)[1] + 1) * self.element.size if self.count else 0
+
+    def is_in(self, memory_format: str) -> bool:
+        formats.check_format(self.shape, memory_format)
+        return 0 in self.shape or formats.is_contiguous(self.shape, self.strides, memory_format)
+
+    def overlaps_itself(self) -> bool | None:
+        return overlaps_itself(self.shape, self.strides)
+
+    def packed(self, element: Element | None = None, device: str | None = None) -> "Form":
+        """The form of new memory that holds these elements in the same order."""
+        strides = formats.preserved_strides(self.shape, self.strides)
+        return form_of(self.shape, strides, element or self.element, device or self.device)
 
 
 @lru_cache(CACHE_SIZE)
-def form_of(shape: Ints, strides: Ints, element: Element) -> Form:
-    shape = tuple(shape)
-    check_shape(shape)
-    count = prod(shape)
-    low, last = reach(shape, strides) if count else (0, -1)
-    return Form(shape, strides, element, count, low * element.size, (last + 1) * element.size)
+def form_of(shape: Sequence[int], strides: Ints, element: Element, device: str = CPU, phase: int = 0) -> Form:
+    check_shape(tuple(shape))
+    return Form(tuple(shape), strides, element, device, phase)
 
 
-@lru_cache(CACHE_SIZE)
-def flipped_form(form: Form, dims: Ints) -> tuple[Form, int]:
-    """The form with `dims` reversed, and the distance in bytes to its first element."""
-    shape, strides, offset = views.flipped(Layout(form.shape, form.strides), dims)
-    return form_of(shape, strides, form.element), offset * form.element.size
-
-
-@lru_cache(CACHE_SIZE)
-def expanded_form(form: Form, shape: Ints) -> Form:
-    return form_of(shape, views.expand(Layout(form.shape, form.strides), shape).strides, form.element)
+def check_same_device(first: Form, second: Form) -> None:
+    if first.device != second.device:
+        raise ValueError(f"the arrays are on {first.device!r} and {second.device!r}; move one with .to() first")

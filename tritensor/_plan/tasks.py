@@ -1,17 +1,17 @@
-"""What a plan does with each pair of items. A task is a compile-time argument of its kernel.
+"""What a region does with each pair of items. A task is a compile-time argument of its kernel.
 
-Besides the two sides, a task may take extras: arrays, and numbers, which are always float64.
+Besides the two sides, a task may take extras: arrays and numbers.
 """
 
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from tritensor._plan.elements import BOOL, ELEMENTS, WORDS, Element
 from tritensor._plan.walk import Walk
 
-# The element of each extra, or None for a number.
-ExtraElements = tuple[Element | None, ...]
+# The element of each extra that is an array, and the type of each that is a number.
+ExtraElements = tuple[Element | type[float] | type[int], ...]
 
 # A comparison or a fingerprint adds to this many 64-bit totals, which start as zeros.
 TOTALS = 4
@@ -19,11 +19,12 @@ TOTALS = 4
 
 @dataclass(frozen=True)
 class Term:
-    """A scale or a bias."""
+    """How a copy finds one of its extras."""
 
-    extra: int
+    extra: int  # its place among them
     element: Element | None = None  # None for a number
     track: int = 0
+    overhangs: bool = False  # it follows the source, and so may be read only inside the windows
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,15 @@ class Copy:
 
     scale: Term | None = None
     bias: Term | None = None
+    samples: Term | None = None
+    starts: Term | None = None
+    takes_fill: bool = False  # the last two extras are the halves of a source item's bits
     work: Element | None = None  # the dtype that terms are applied in, if there are any
-    # If set, the last extra and the last track are `samples`, and only those with this value are copied.
-    wanted: bool | None = None
+    wanted: bool | None = None  # if set, only the samples with this value are copied
+    windows: int = 0  # the last this many tracks are the positions in the region's windows
+    # What lies outside the windows is left alone, or becomes the fill before the terms or zero after them.
+    # A region that has a fill and no window is all outside.
+    outside: Literal["kept", "fill", "zero"] = "kept"
 
     @property
     def terms(self) -> tuple[Term, ...]:
@@ -44,7 +51,13 @@ class Copy:
 
     @property
     def extras(self) -> ExtraElements:
-        return *(term.element for term in self.terms), *[BOOL] * (self.wanted is not None)
+        given = (term for term in (self.scale, self.bias, self.samples, self.starts) if term)
+        return *(term.element or float for term in given), *[int, int] * self.takes_fill
+
+    @property
+    def chooses(self) -> bool:
+        """Whether it writes only some of its items, and finds out which at run time."""
+        return self.wanted is not None or (self.windows > 0 and self.outside == "kept")
 
 
 @dataclass(frozen=True)
@@ -77,7 +90,7 @@ class Compare:
     """
 
     kernel: ClassVar = "compare"
-    extras: ClassVar[ExtraElements] = (WORDS[8], None, None)
+    extras: ClassVar[ExtraElements] = (WORDS[8], float, float)
 
     work: Element  # float32 or float64
     equal_nan: bool
@@ -107,7 +120,8 @@ PLAIN_COPY = Copy()
 def moves_words(walk: Walk, task: Task) -> bool:
     """Whether neighbours on the target's fastest axis may be regrouped without changing the result."""
     if isinstance(task, Copy):
-        return walk.source.element is walk.target.element and not task.work and not any(walk.axes[0].tracks)
+        same_bits = walk.source.element is walk.target.element and not task.work and task.outside == "kept"
+        return same_bits and not any(walk.axes[0].tracks)
     return task.packed if isinstance(task, Equal) else isinstance(task, Swap)
 
 

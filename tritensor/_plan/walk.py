@@ -7,16 +7,12 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from tritensor._layout.layout import Ints, reach
+from tritensor._layout.layout import Ints, Layout, reach
 from tritensor._plan.elements import WORDS, Element
+from tritensor._plan.forms import VECTOR_BYTES as VECTOR_BYTES
 from tritensor._plan.forms import Form
 
-# The widest access that a GPU thread can make, and so the only alignment that matters.
-VECTOR_BYTES = 16
 _LONG_RUN_BYTES = 256
-
-# An array's form and phase, which is its address modulo VECTOR_BYTES.
-Placed = tuple[Form, int]
 
 
 class Axis(NamedTuple):
@@ -120,17 +116,17 @@ class Walk(NamedTuple):
         return self.source.element.size + self.target.element.size
 
 
-def walk_over(arrays: Sequence[Placed], starts: Sequence[int] = ()) -> Walk:
+def walk_over(arrays: Sequence[Form], views: Sequence[Layout] = ()) -> Walk:
     """The shortest walk over a source, a target and any tracks, in the order of the target's addresses.
 
-    They have one shape, and each begins its `start` in bytes from its address.
+    It covers the arrays themselves, or else one view of each. Either way they have one shape.
     """
+    views = views or [form.layout for form in arrays]
     source, target, *tracks = (
-        Side(form.element, start, (phase + start) % VECTOR_BYTES)
-        for (form, phase), start in zip(arrays, starts or [0] * len(arrays), strict=True)
+        Side(form.element, 0, form.phase).moved(view.offset) for form, view in zip(arrays, views, strict=True)
     )
     walk, axes = Walk((), source, target, tuple(tracks)), []
-    for size, first, second, *others in zip(arrays[0][0].shape, *(form.strides for form, _ in arrays), strict=True):
+    for size, first, second, *others in zip(views[0].shape, *(view.strides for view in views), strict=True):
         axis = Axis(size, first, second, tuple(others))
         # With every stride 0, each step would visit the same items again.
         if size == 1 or not any(axis.strides):

@@ -3,100 +3,140 @@
 This is done here and not through `register_sharding`, whose cache forgets `dims` and then gives wrong data.
 """
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from tritensor._arrays.dtypes import as_element
 from tritensor._layout import formats
-from tritensor._layout.layout import Ints
-from tritensor._torch import calls, operators
-from tritensor._torch.calls import Request
+from tritensor._layout.layout import Ints, Layout
+from tritensor._moves.move import Extras, Move
+from tritensor._torch import operators, transforms
+
+_CURE = "redistribute the DTensor first, to Replicate() or to a Shard of another dim"
 
 
-def move(x: Any, request: Request) -> Tensor:
-    shape, local = tuple(x.shape), _local_request(x, request)
-    if request.order is None:
-        strides = formats.preserved_strides(shape, x.stride())
-        local = local._replace(order=formats.stride_order(shape, strides))
-    else:
-        strides = formats.packed_strides(shape, request.order)
-    # Every summand of a pending sum gets the whole gradient.
-    shard = x.to_local(grad_placements=[Replicate() if place.is_partial() else place for place in x.placements])
-    return DTensor.from_local(calls.move(shard, local), x.device_mesh, x.placements, shape=x.shape, stride=strides)
-
-
-def move_out(x: Any, request: Request, out: Any) -> None:
-    if not (isinstance(x, DTensor) and isinstance(out, DTensor)):
-        raise TypeError("x and out must both be DTensors, or neither; use to_local() or DTensor.from_local()")
-    if (x.device_mesh, x.placements, x.shape) != (out.device_mesh, out.placements, out.shape):
-        raise ValueError(
-            f"out has shape {tuple(out.shape)} and placements {out.placements}, but x has {tuple(x.shape)} and "
-            f"{x.placements}, or another mesh; expand and redistribute x to match"
+def run(move: Move, sources: Sequence[Any], extras: Extras, out: Any = None) -> Tensor:
+    x = sources[0]
+    if not all(isinstance(each, DTensor) for each in (*sources, *([] if out is None else [out]))):
+        raise TypeError(
+            "the inputs and out must all be DTensors, or none; use to_local(), full_tensor() or from_local()"
         )
-    calls.check_not_recorded(x, out, *request.tensors)
-    local = _local_request(x, request)
-    with torch.no_grad():
-        calls.move_out(x.to_local(), local, out.to_local())
-    _note_write(out)
-
-
-def flip_in_place(x: Any, dims: Ints) -> None:
-    request = calls.request_for(x, dims, None, formats.PRESERVE, None, None, None, None)
-    calls.check_not_a_recorded_leaf(x)
-    if x.requires_grad and torch.is_grad_enabled():
-        x.copy_(move(x, request))
-        return
-    _local_request(x, request)
-    with torch.no_grad():
-        calls.flip_in_place(x.to_local(), dims)
-    _note_write(x)
-
-
-def _move_from_operator(cls: type, operator: Any, types: Any, arguments: tuple[Any, ...], keywords: Any) -> Tensor:
-    """torch.func hides a DTensor in a plain-looking wrapper, and only the operator gets to see it."""
-    x, dims, dtype, order, follow, *options = arguments
-    return move(x, Request(dims, dtype, order, tuple(options[:3]), tuple(options[3:]), follow))
-
-
-def _note_write(x: Tensor) -> None:
-    """A DTensor's version is counted apart from its shard's."""
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(x)
-
-
-def _local_request(x: Any, request: Request) -> Request:
-    if not isinstance(x, DTensor):
-        raise TypeError("scale, bias or samples is a DTensor, but x is not; pass its .full_tensor()")
-    for place in x.placements:
-        if _sharded_dim(place, x.ndim) in request.dims:
+    placements = _placements(move, sources, extras)
+    if out is not None:
+        shape = move.rule.shape([tuple(source.shape) for source in sources])
+        if (x.device_mesh, placements, shape) != (out.device_mesh, tuple(out.placements), tuple(out.shape)):
             raise ValueError(
-                f"cannot flip dim {_sharded_dim(place, x.ndim)}, which is sharded (placements {x.placements}); "
-                "redistribute the DTensor first, to Replicate() or to a Shard of another dim"
+                f"out has shape {tuple(out.shape)} and placements {out.placements}, but the result has {shape} and "
+                f"{placements}, or another mesh; expand and redistribute x to match"
             )
-        has_terms = any(term is not None for term in (*request.tensors[:2], *request.numbers))
-        if place.is_partial() and (has_terms or request.dtype != x.dtype):
-            raise ValueError(f"a cast, scale or bias does not commute with {place}; redistribute the DTensor first")
-    return request._replace(tensors=tuple(None if each is None else _shard_beside(x, each) for each in request.tensors))
+        if move.in_place and x.requires_grad and torch.is_grad_enabled():
+            return out.copy_(run(move, sources, extras))  # type: ignore[no-any-return]
+    # Terms line up with the last dims of the result, and per-sample values with the first.
+    terms = [_shard_beside(x, term, move.shape, False) for term in (extras.scale, extras.bias)]
+    per_sample = [_shard_beside(x, values, move.shape, True) for values in (extras.samples, extras.starts)]
+    local_extras = Extras(*terms, *per_sample, extras.fill)  # type: ignore[call-arg]
+    if out is not None:
+        # A DTensor's version is counted apart from its shard's.
+        if not torch.compiler.is_compiling():
+            torch.autograd.graph.increment_version(out)
+        with torch.no_grad():
+            shard = out.to_local()
+            transforms.write(
+                move._replace(shape=tuple(shard.shape)), [each.to_local() for each in sources], local_extras, shard
+            )
+        return out  # type: ignore[no-any-return]
+    strides = move.strides([Layout(tuple(source.shape), source.stride()) for source in sources])
+    local = move._replace(order=tuple(formats.stride_order(move.shape, strides)))
+    result = operators.apply(local, [_shard(source) for source in sources], local_extras)
+    return DTensor.from_local(result, x.device_mesh, placements, shape=torch.Size(move.shape), stride=strides)
 
 
-def _shard_beside(x: DTensor, option: Any) -> Any:
-    """What this rank's shard needs of a `scale`, `bias` or mask. A plain tensor counts as replicated."""
+def split(x: Any, dim: int, sizes: Ints, drops_dim: bool) -> tuple[Tensor, ...]:
+    _check_unsharded(x, [dim])
+    placements = _shifted(x, dim, -1) if drops_dim else x.placements
+    parts = []
+    for part, size in zip(transforms.split(_shard(x), dim, sizes, drops_dim), sizes, strict=True):
+        shape = (*x.shape[:dim], *([] if drops_dim else [size]), *x.shape[dim + 1 :])
+        strides = tuple([stride for place, stride in enumerate(x.stride()) if place != dim or not drops_dim])
+        parts.append(DTensor.from_local(part, x.device_mesh, placements, shape=torch.Size(shape), stride=strides))
+    return tuple(parts)
+
+
+def check_reshape(x: Any, shape: Ints) -> None:
+    """A dim is untouched if the new shape has one of its size, with as many elements before it."""
+    kept = [(prod(shape[:dim]), size) for dim, size in enumerate(shape)]
+    _check_unsharded(x, [dim for dim, size in enumerate(x.shape) if (prod(x.shape[:dim]), size) not in kept])
+
+
+def _placements(move: Move, sources: Sequence[Any], extras: Extras) -> tuple[Any, ...]:
+    """Of the result."""
+    x, stacks = sources[0], len(move.shape) > sources[0].ndim and move.rule.joins
+    for place, source in enumerate(sources):
+        if (source.device_mesh, source.placements) != (x.device_mesh, x.placements):
+            raise ValueError(
+                f"array {place} has placements {source.placements} and array 0 has {x.placements}, or another mesh; "
+                "redistribute them alike first"
+            )
+    changes = extras.scale is not None or extras.bias is not None or bool(extras.fill)
+    changes = changes or any(as_element(source.dtype).name != move.element.name for source in sources)
+    for placement in x.placements:
+        if placement.is_partial() and changes:
+            raise ValueError(
+                f"a cast, scale, bias or fill does not commute with {placement}; redistribute the DTensor first"
+            )
+    if stacks:
+        return _shifted(x, len(move.shape) + move.rule.dims[0], 1)
+    _check_unsharded(x, [dim + x.ndim for dim in move.rule.dims])
+    return tuple(x.placements)
+
+
+def _check_unsharded(x: Any, dims: Sequence[int]) -> None:
+    for placement in x.placements:
+        if (dim := _sharded_dim(placement, x.ndim)) in dims:
+            raise ValueError(f"cannot move along dim {dim}, which is sharded (placements {x.placements}); {_CURE}")
+
+
+def _shifted(x: Any, first: int, by: int) -> tuple[Any, ...]:
+    """The placements of `x` once a dim has come or gone at `first`."""
+    placements = []
+    for placement in x.placements:
+        dim = _sharded_dim(placement, x.ndim)
+        if dim is not None and dim >= first:
+            if type(placement) is not Shard:
+                raise ValueError(f"cannot add or drop a dim in front of {placement}; {_CURE}")
+            placement = Shard(dim + by)
+        placements.append(placement)
+    return tuple(placements)
+
+
+def _shard(x: Any) -> Any:
+    # Every summand of a pending sum gets the whole gradient.
+    return x.to_local(grad_placements=[Replicate() if place.is_partial() else place for place in x.placements])
+
+
+def _shard_beside(x: Any, extra: Any, shape: Ints, leading: bool) -> Any:
+    """What this rank's shard needs of an extra. A plain tensor counts as replicated."""
+    if not isinstance(extra, Tensor):
+        return extra
     mesh = x.device_mesh
-    if not isinstance(option, DTensor):
-        option = DTensor.from_local(option, mesh, [Replicate()] * mesh.ndim)
-    if option.device_mesh != mesh:
-        raise ValueError(f"scale, bias or samples is on {option.device_mesh}, but x is on {mesh}; use one mesh")
-    option = option[(None,) * (x.ndim - option.ndim)] if option.ndim < x.ndim else option
+    if not isinstance(extra, DTensor):
+        extra = DTensor.from_local(extra, mesh, [Replicate()] * mesh.ndim)
+    if extra.device_mesh != mesh:
+        raise ValueError(f"an argument is on {extra.device_mesh}, but x is on {mesh}; use one mesh")
+    extra = extra[(None,) * (x.ndim - extra.ndim)] if extra.ndim < x.ndim and not leading else extra
     placements, gradients = [], []
     for place in x.placements:
         dim = _sharded_dim(place, x.ndim)
-        varies = dim is not None and option.shape[dim] == x.shape[dim]
+        varies = dim is not None and (dim == 0 if leading else extra.shape[dim] == x.shape[dim])
         placements.append(place if varies else Replicate())
         # What is broadcast over the shards gets a part of its gradient from each.
         gradients.append(place if varies else Replicate() if dim is None else Partial())
-    return option.redistribute(mesh, placements).to_local(grad_placements=gradients)
+    return extra.redistribute(mesh, placements).to_local(grad_placements=gradients)
 
 
 def _sharded_dim(placement: Any, rank: int) -> int | None:
@@ -104,4 +144,10 @@ def _sharded_dim(placement: Any, rank: int) -> int | None:
     return None if placement.is_replicate() or placement.is_partial() else placement.dim % rank
 
 
-torch.library.register_torch_dispatch("tritensor::move", DTensor, _move_from_operator, lib=operators.LIBRARY)
+def _from_operator(cls: type, operator: Any, types: Any, arguments: tuple[Any, ...], keywords: Any) -> Tensor:
+    """torch.func hides a DTensor in a plain-looking wrapper, and only the operator gets to see it."""
+    return run(*operators.unpacked(*arguments))
+
+
+for _name in ("move", "join"):
+    torch.library.register_torch_dispatch(f"tritensor::{_name}", DTensor, _from_operator, lib=operators.LIBRARY)

@@ -1,70 +1,94 @@
 """`torch.ops.tritensor`: each operator's schema, its kernel for real tensors, and its kernel for fake ones.
 
-Their arguments are already checked. Dims count from the front, and an order lists dims from fastest to slowest.
+An operator carries a move that is already checked. None writes to an argument: torch loses the offset of a view that a
+custom operator writes to, so a traced write is torch's own `copy_`.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tritensor._arrays import kinds
 from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.torch_internals import has_data_dependent_sizes
-from tritensor._comparing import equal as equality
-from tritensor._layout import formats
-from tritensor._ops import fusion, moves
-from tritensor._ops.fusion import Fusion
-from tritensor._ops.untraced import untraced
-from tritensor._ops.writing import dense_form
+from tritensor._arrays.torch_tensors import TORCH_DTYPES
+from tritensor._arrays.untraced import untraced
+from tritensor._comparing import equal_in_memory
+from tritensor._layout.layout import Layout
+from tritensor._moves import in_memory
+from tritensor._moves.move import NO_EXTRAS, Extras, Move, Rule
 
 LIBRARY = torch.library.Library("tritensor", "DEF")
 
-# Each term is a tensor, a number or absent. `mask` is `samples`, with dims added so that it broadcasts.
-_OPTIONS = "Tensor? scale, Tensor? bias, Tensor? mask, Scalar? scale_number, Scalar? bias_number"
+# A term is a tensor, a number or absent. A rule is its name, the numbers in its fields, and how many each field has.
+_ARGUMENTS = (
+    "Tensor? scale, Tensor? bias, Tensor? samples, Tensor? starts, Scalar? scale_number, Scalar? bias_number, "
+    "Scalar? fill, str rule, SymInt[] numbers, int[] counts, SymInt[]? shape, ScalarType dtype, int[]? order, "
+    "bool terms_follow_source"
+)
+_ONE_NUMBER = -1
 
 
-def _move(x: Tensor, dims: list[int], dtype: torch.dtype, order: list[int] | None, follow: bool, *options: Any) -> Any:
-    source = kinds.describe(x, allow_recorded=True)
-    form = dense_form(source.form, as_element(dtype), formats.PRESERVE if order is None else tuple(order))
-    return fusion.into_new(x, source, tuple(dims), form, _fusion(*options)._replace(terms_follow_source=follow))
+def apply(move: Move, sources: Sequence[Tensor], extras: Extras = NO_EXTRAS, *, broadcasts: bool = False) -> Tensor:
+    """Calls the operator. The move's shape counts only where it `broadcasts`, so that a trace holds no sizes."""
+    fields = [getattr(move.rule, name) for name in move.rule.__match_args__]
+    numbers = [number for field in fields for number in (field if isinstance(field, tuple) else (field + 0,))]
+    counts = [len(field) if isinstance(field, tuple) else _ONE_NUMBER for field in fields]
+    terms = extras.scale, extras.bias
+    arguments = (
+        *[term if isinstance(term, Tensor) else None for term in terms],
+        extras.samples,
+        extras.starts,
+        *[None if isinstance(term, Tensor) else term for term in terms],
+        extras.fill,
+        *(type(move.rule).__name__, numbers, counts, move.shape if broadcasts else None),
+        *(TORCH_DTYPES[move.element.name], move.order, move.terms_follow_source),
+    )
+    result: Tensor = join(list(sources), *arguments) if move.rule.joins else single(sources[0], *arguments)
+    return result
 
 
-def _fake_move(x: Tensor, dims: list[int], dtype: torch.dtype, order: list[int] | None, *options: Any) -> Tensor:
-    if order is not None:
-        return torch.empty_permuted(x.shape, order[::-1], dtype=dtype, device=x.device)
-    if has_data_dependent_sizes(x):
-        return torch.empty_like(x, dtype=dtype)
-    return x.new_empty_strided(x.shape, formats.preserved_strides(tuple(x.shape), x.stride()), dtype=dtype)
+def unpacked(sources: Tensor | Sequence[Tensor], *arguments: Any) -> tuple[Move, Sequence[Tensor], Extras]:
+    """The inverse of `apply`."""
+    scale, bias, samples, starts, scale_number, bias_number, fill, name, numbers, counts, *result = arguments
+    sources, (shape, dtype, order, follow) = [sources] if isinstance(sources, Tensor) else sources, result
+    left = iter(numbers)
+    fields = (next(left) if count == _ONE_NUMBER else tuple([next(left) for _ in range(count)]) for count in counts)
+    rule = Rule.named[name](*fields)
+    shape = rule.shape([tuple(source.shape) for source in sources]) if shape is None else tuple(shape)
+    move = Move(rule, shape, as_element(dtype), None if order is None else tuple(order), follow)
+    extras = Extras(
+        scale_number if scale is None else scale, bias_number if bias is None else bias, samples, starts, fill
+    )
+    return move, sources, extras
 
 
-def _move_out(out: Tensor, x: Tensor, dims: list[int], *options: Any) -> None:
-    source, target = (kinds.describe(tensor, allow_recorded=True) for tensor in (x, out))
-    fusion.write(source, tuple(dims), target, _fusion(*options))
+def _move(*arguments: Any) -> Any:
+    move, sources, extras = unpacked(*arguments)
+    return in_memory.run(in_memory.already_checked, (move,), sources, extras)
 
 
-def _flip_in_place(x: Tensor, dims: list[int]) -> None:
-    moves.flip_in_place(kinds.describe(x, allow_recorded=True), tuple(dims))
+def _fake_move(*arguments: Any) -> Tensor:
+    move, sources, _ = unpacked(*arguments)
+    first, dtype = sources[0], TORCH_DTYPES[move.element.name]
+    if move.order is not None:
+        return torch.empty_permuted(move.shape, move.order[::-1], dtype=dtype, device=first.device)
+    if has_data_dependent_sizes(first) and type(move.rule).shape is Rule.shape:
+        return torch.empty_like(first, dtype=dtype)
+    strides = move.strides([Layout(tuple(source.shape), source.stride()) for source in sources])
+    return first.new_empty_strided(move.shape, strides, dtype=dtype)
 
 
 def _equal(a: Tensor, b: Tensor, equal_nan: bool, bitwise: bool) -> Any:
-    return equality.equal(a, b, equal_nan, bitwise, _fake_equal(a))
+    return equal_in_memory.equal(a, b, equal_nan, bitwise, _fake_equal(a))
 
 
 def _fake_equal(a: Tensor, *others: Any) -> Tensor:
     return a.new_empty((), dtype=torch.bool)
 
 
-def _fusion(scale: Tensor | None, bias: Tensor | None, mask: Tensor | None, *numbers: float | None) -> Fusion:
-    def option(tensor: Tensor | None, number: float | None = None) -> fusion.Option:
-        if tensor is not None:
-            return kinds.describe(tensor, allow_recorded=True)
-        return None if number is None else float(number)
-
-    return Fusion(option(scale, numbers[0]), option(bias, numbers[1]), option(mask))
-
-
-def _define(schema: str, real: Any, fake: Any = lambda *arguments: None) -> Any:
+def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Tensor]) -> Any:
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     kernels = {"CompositeExplicitAutograd": untraced(real)}
     # torch would otherwise resolve its lazy bits with a copy of its own.
@@ -74,11 +98,7 @@ def _define(schema: str, real: Any, fake: Any = lambda *arguments: None) -> Any:
     return getattr(torch.ops.tritensor, name).default
 
 
-move = _define(
-    f"move(Tensor x, int[] dims, ScalarType dtype, int[]? order, bool terms_follow_source, {_OPTIONS}) -> Tensor",
-    _move,
-    _fake_move,
-)
-move_out = _define(f"move_out(Tensor(a!) target, Tensor x, int[] dims, {_OPTIONS}) -> ()", _move_out)
-flip_in_place = _define("flip_in_place(Tensor(a!) x, int[] dims) -> ()", _flip_in_place)
+# Two, because torch's older vmap, which `jacobian(vectorize=True)` uses, can loop only over an operator with no list.
+single = _define(f"move(Tensor x, {_ARGUMENTS}) -> Tensor", _move, _fake_move)
+join = _define(f"join(Tensor[] parts, {_ARGUMENTS}) -> Tensor", _move, _fake_move)
 equal = _define("equal(Tensor a, Tensor b, bool equal_nan, bool bitwise) -> Tensor", _equal, _fake_equal)

@@ -1,17 +1,21 @@
 """Launching on a GPU: the only code that needs one."""
 
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from tritensor._arrays.devices import gpu_index
 from tritensor._arrays.operand import Operand
-from tritensor._executors.base import Executor, Extras, Launcher, as_arguments
+from tritensor._executor import Executor, Extras
 from tritensor._optional import require
 from tritensor._plan.forms import CACHE_SIZE
-from tritensor._plan.plans import Plan
+from tritensor._plan.regions import Plan
 from tritensor._triton import internals, tuning
-from tritensor._triton.launch import launch_for
+from tritensor._triton.launch import Launch, as_numbers, launches_for
 from tritensor._triton.targets import compiled_for, has_native_float8
 from tritensor.kernels.schedule import Setting
+
+# A launch's pointers, and the function that takes them with the extras.
+_Ready = tuple[tuple[tuple[int, int], ...], Callable[[tuple[int, ...], tuple[float, ...]], None]]
 
 
 class GpuExecutor(Executor):
@@ -19,13 +23,10 @@ class GpuExecutor(Executor):
         """With no setting, each plan gets the tuned one for its card, or else the default."""
         self._setting = setting
 
-    def run(self, plan: Plan, source: Operand, target: Operand, extras: Extras = ()) -> None:
-        more = as_arguments(extras) if extras else ()
-        for launch in _prepared(plan, target.device, self._setting):
-            launch(source.address, target.address, more)
-
-    def launchers(self, plan: Plan, device: str) -> list[Launcher]:
-        return _prepared(plan, device, self._setting)
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+        numbers = as_numbers(extras) if extras else ()
+        for pointers, launch in _prepared(plan, arrays[-1].form.device, self._setting):
+            launch(tuple([arrays[index].address + start for index, start in pointers]), numbers)
 
 
 def forget_launches() -> None:
@@ -35,23 +36,21 @@ def forget_launches() -> None:
 
 
 @lru_cache(CACHE_SIZE)
-def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[Launcher]:
-    """Everything about a plan's launches that does not change from call to call."""
-    for side in (plan.walk.source, plan.walk.target, *plan.walk.tracks):
-        if not side.aligned_to(1):
-            raise ValueError(f"a GPU cannot reach {side.element.size}-byte items at an address of {side.phase} mod 16")
+def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[_Ready]:
+    """All that is the same from call to call. Every launch is compiled before any is made, so a failure writes nothing."""
+    for region in plan.regions:
+        for side in (region.walk.source, region.walk.target, *region.walk.tracks):
+            if side.phase % side.element.size:
+                raise ValueError(
+                    f"a GPU cannot reach {side.element.size}-byte items at an address of {side.phase} mod 16"
+                )
     index = gpu_index(device)
+
+    def loaded(launch: Launch) -> _Ready:
+        compiled, (constant,) = compiled_for(launch.variant, card, device), launch.variant.constants
+        return launch.pointers, internals.launcher_for(compiled, launch.grid, index, launch.slots, constant)
+
     # Triton loads a kernel onto the current device.
     with require("torch").cuda.device(index):
-        return [_launcher(part, device, setting or tuning.setting_for(part, index)) for part in plan.parts]
-
-
-def _launcher(plan: Plan, device: str, setting: Setting) -> Launcher:
-    card = internals.active_driver().get_current_target()
-    launch = launch_for(plan, has_native_float8(card), setting)
-    compiled, arguments = compiled_for(launch.variant, card, device), launch.arguments(0, 0, ())
-    fixed = *arguments[-3:], *launch.variant.constants
-    run = internals.launcher_for(compiled, launch.grid, gpu_index(device), arguments[:2], fixed)
-    if launch.rest is None:
-        return run
-    return lambda source, target, extras: run(source, target, *launch.arguments(source, target, extras)[2:4])
+        card, chosen = internals.active_driver().get_current_target(), setting or tuning.setting_for(plan, index)
+        return list(map(loaded, launches_for(plan, has_native_float8(card), chosen)))

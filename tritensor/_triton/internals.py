@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +21,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import GPUDriver
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, code_generator
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
@@ -64,13 +65,42 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
     if target.backend == "cuda":
         # With no limit given, ptxas sometimes spills to reach the next step of occupancy.
         options["maxnreg"] = 128
-    return triton.compile(source, target=target, options=options)
+    with _functions_named_by_nesting():
+        return triton.compile(source, target=target, options=options)
+
+
+@contextmanager
+def _functions_named_by_nesting() -> Iterator[None]:
+    """Triton 3.6 names a function by its flattened arguments, so `f(((), (x,)))` would get the code of `f(((x,), ()))`."""
+    if "constants" not in inspect.signature(code_generator.mangle_fn).parameters:
+        yield
+        return
+    call, full_name, latest = (
+        code_generator.CodeGenerator.call_JitFunction,
+        code_generator.get_full_name,
+        threading.local(),
+    )
+
+    def nesting(values: Iterable[object]) -> str:
+        return "".join(f"L{nesting(value)}R" if isinstance(value, tl.tuple) else "v" for value in values)
+
+    def noting_call(self: Any, function: Any, args: Any, kwargs: Any, *more: Any, **named: Any) -> Any:
+        latest.nesting = nesting([*args, *kwargs.values()])
+        return call(self, function, args, kwargs, *more, **named)
+
+    with (
+        patch.object(code_generator.CodeGenerator, "call_JitFunction", noting_call),
+        patch.object(
+            code_generator, "get_full_name", lambda function: full_name(function) + getattr(latest, "nesting", "")
+        ),
+    ):
+        yield
 
 
 def launcher_for(
-    compiled: Any, grid: tuple[int, int, int], index: int, starts: tuple[int, ...], fixed: tuple[Any, ...]
-) -> Callable[..., None]:
-    """A function of two addresses and the arguments before `fixed`, which launches on GPU `index`, in its stream.
+    compiled: Any, grid: tuple[int, int, int], index: int, slots: tuple[Any, ...], constant: object
+) -> Callable[[tuple[int, ...], tuple[float, ...]], None]:
+    """A function of the pointers and the extras, which launches on GPU `index`, in its stream.
 
     It is `compiled[grid]`, less the microsecond that that spends on profiler hooks when there are none.
     """
@@ -79,18 +109,17 @@ def launcher_for(
     with _building_c():
         hooked, run = compiled[grid], compiled.run
     programs, function, metadata = grid[0], compiled.function, compiled.packed_metadata
-    source_start, target_start = starts
 
-    def launch(source: int, target: int, *more: Any) -> None:
+    def launch(pointers: tuple[int, ...], extras: tuple[float, ...]) -> None:
         # Triton launches on the current device, whichever one the memory is on.
         if current_device() != index:
             with require("torch").cuda.device(index):
-                return launch(source, target, *more)
-        stream, source, target = current_stream(index), source + source_start, target + target_start
+                return launch(pointers, extras)
+        stream = current_stream(index)
         if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
-            hooked(source, target, *more, *fixed, stream=stream)
+            hooked(pointers, extras, slots, constant, stream=stream)
         else:
-            run(programs, 1, 1, stream, function, metadata, None, None, None, source, target, *more, *fixed)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, pointers, extras, slots, constant)
 
     return launch
 

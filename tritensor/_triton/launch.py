@@ -1,19 +1,34 @@
-"""From a plan to a kernel, its arguments and its grid. The GPU, the interpreter and `explain` all start here."""
+"""From a plan to launches: a kernel variant, its arguments and its grid.
 
-from collections.abc import Iterator
+The GPU, the interpreter and `explain` all start here.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from tritensor._arrays.operand import Operand
+from tritensor._executor import Extras
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import Element
-from tritensor._plan.plans import Plan
-from tritensor._plan.tasks import Copy
-from tritensor._plan.walk import VECTOR_BYTES
-from tritensor.kernels import moves
-from tritensor.kernels.schedule import MULTIPROCESSORS, Schedule, Setting, rebuilt
+from tritensor._plan.forms import VECTOR_BYTES
+from tritensor._plan.regions import Plan, Region
+from tritensor._plan.tasks import Copy, Swap
+from tritensor._plan.walk import Axis
+from tritensor._triton.scheduling import Scheduled, scheduled
+from tritensor.kernels.lib.indices import Indexer
+from tritensor.kernels.lib.samples import BatchAxis, PerSample, Stride, Wide, WindowNumbers
+from tritensor.kernels.regions import Group, Groups, Slot, regions
+from tritensor.kernels.schedule import MULTIPROCESSORS, Setting, rebuilt
 
 # Enough programs to fill every multiprocessor, and few enough that all of them soon see a mismatch.
 _REDUCING_PROGRAMS = 16 * MULTIPROCESSORS
+_MOST_PROGRAMS = 2**31 - 1
+# A group has one of these numbers of slots, so that the number of regions seldom means another compilation.
+_SLOT_COUNTS = 1, 4, 16, 32
+# A launch's arguments must fit in 4 KiB, with room for the extras and for padding.
+_ARGUMENT_BYTES = 3900
 
 
 class Variant(NamedTuple):
@@ -22,78 +37,180 @@ class Variant(NamedTuple):
     kernel: Any
     types: tuple[Any, ...]  # of the run-time arguments, nested as they are
     alignments: tuple[tuple[Ints, int], ...]  # a pointer's place in that nest, and its alignment in bytes
-    constants: tuple[Any, ...]
+    constants: tuple[Groups]
     warps: int
 
 
 class Launch(NamedTuple):
     variant: Variant
     programs: int
-    schedule: Schedule
-    rest: Schedule | None = None  # for the samples that are not flipped
+    regions: tuple[Scheduled, ...]
+    pointers: tuple[tuple[int, int], ...]  # each is one of the call's arrays, and bytes from its address
+    slots: tuple[tuple[Slot, ...], ...]  # by group
 
     @property
     def grid(self) -> tuple[int, int, int]:
         """One axis only: the other two stop at 65,535."""
         return self.programs, 1, 1
 
-    def arguments(self, source: int, target: int, extras: tuple[int | float, ...]) -> tuple[Any, ...]:
-        """The run-time arguments, given the address of each array's first element."""
-        own = _arguments(self.schedule, source, target)
-        return *own[:2], extras, *([_arguments(self.rest, source, target)] if self.rest else []), *own[2:]
+    def arguments(self, arrays: Sequence[Operand], extras: Extras) -> tuple[Any, ...]:
+        return tuple([arrays[index].address + start for index, start in self.pointers]), as_numbers(extras), self.slots
+
+    def accesses(self, arrays: Sequence[Operand], extras: Extras) -> tuple[list[Operand], list[Operand]]:
+        """What it may read, and what it may write."""
+        task, target = self.regions[0].region.task, arrays[-1]
+        sources = [arrays[index] for index in sorted({each.region.source for each in self.regions})]
+        others = [extra for extra in extras if isinstance(extra, Operand)]
+        if isinstance(task, Copy):
+            return [*sources, *others], [target]
+        return [*sources, target, *others], [target] if isinstance(task, Swap) else others
 
 
-def launch_for(plan: Plan, native_float8: bool, setting: Setting) -> Launch:
-    task, schedule = plan.task, plan.schedule(setting)
-    source, target, *integers = _types(schedule)
-    extras = tuple(_pointer(element) if element else "fp64" for element in task.extras)
-    alignments = *_side_alignments(schedule), *_term_alignments(plan)
-    constants = *_pattern(schedule), native_float8, task
-    if plan.rest:
-        rest = plan.rest.schedule(setting)
-        types = source, target, extras, _types(rest), *integers
-        alignments += tuple(((3, *place), size) for place, size in _side_alignments(rest))
-        variant = Variant(
-            moves.samples, types, alignments, (*constants, *_pattern(rest), plan.rest.task), setting.warps
+class _Signature(NamedTuple):
+    """Regions with one signature share their code."""
+
+    group: Group
+    types: tuple[Any, ...]  # of a slot
+    alignments: tuple[int, int]
+
+    @property
+    def slot_bytes(self) -> int:
+        return 16 + _bytes_of(self.types)
+
+
+_Members = list[tuple[Scheduled, Slot]]
+
+
+def launches_for(plan: Plan, native_float8: bool, setting: Setting) -> list[Launch]:
+    """One launch, unless the regions are too many for its arguments."""
+    groups: dict[_Signature, _Members] = {}
+    for each in scheduled(plan, setting):
+        slot = _slot(each, plan.writes)
+        groups.setdefault(_signature(each, slot, native_float8), []).append((each, slot))
+
+    launches, waiting, held = [], list[tuple[_Signature, _Members, int]](), 0
+    # In a fixed order, because each order would be a compilation.
+    for signature in sorted(groups, key=repr):
+        members = groups[signature]
+        counts = [count for count in _SLOT_COUNTS if count == 1 or count * signature.slot_bytes <= _ARGUMENT_BYTES]
+        count = next((count for count in counts if count >= len(members)), counts[-1])
+        for first in range(0, len(members), count):
+            if waiting and (first or held + count * signature.slot_bytes > _ARGUMENT_BYTES):
+                launches.append(_launch(waiting, setting))
+                waiting, held = [], 0
+            waiting.append((signature, members[first : first + count], count))
+            held += count * signature.slot_bytes
+    return [*launches, _launch(waiting, setting)]
+
+
+def as_numbers(extras: Extras) -> tuple[float, ...]:
+    return tuple([extra.address if isinstance(extra, Operand) else extra for extra in extras])
+
+
+def _launch(groups: list[tuple[_Signature, _Members, int]], setting: Setting) -> Launch:
+    constants, slots, pointers, pointer_types, alignments, programs = [], [], [], [], [], 0  # type: ignore[var-annotated]
+    for signature, members, count in groups:
+        constants.append(replace(signature.group, first_pointer=len(pointers)))
+        placed, first = [], 0
+        # Spare slots repeat the last region, with no programs.
+        for place in range(count):
+            (region, schedule), slot = members[min(place, len(members) - 1)]
+            placed.append(slot._replace(first=first, programs=slot.programs * (place < len(members))))
+            first += placed[-1].programs
+            pointers += (region.source, schedule.source.start), (-1, schedule.target.start)
+            pointer_types += _pointer(schedule.source.element), _pointer(schedule.target.element)
+            alignments += signature.alignments
+        slots.append(tuple(placed))
+        programs = max(programs, first)
+    if programs > _MOST_PROGRAMS:
+        raise ValueError(f"this call needs {programs} programs, and a launch holds {_MOST_PROGRAMS}; split it up")
+
+    scheduled_regions = tuple(each for _, members, _ in groups for each, _ in members)
+    first_region = scheduled_regions[0].region
+    extras = tuple({float: "fp64", int: "i64"}.get(each) or _pointer(each) for each in first_region.task.extras)  # type: ignore[arg-type]
+    types = tuple(pointer_types), extras, tuple((signature.types,) * count for signature, _, count in groups)
+    aligned = *(((0, place), size) for place, size in enumerate(alignments)), *_term_alignments(first_region)
+    variant = Variant(regions, types, aligned, (Groups(tuple(constants)),), setting.warps)
+    return Launch(variant, programs, scheduled_regions, tuple(pointers), tuple(slots))
+
+
+def _slot(each: Scheduled, writes: bool) -> Slot:
+    region, schedule = each
+    programs = schedule.blocks * region.samples if writes else min(schedule.blocks, _REDUCING_PROGRAMS)
+    per_sample = _per_sample(each) if region.windows else ()
+    return Slot(0, programs, schedule.blocks, schedule.geometry, schedule.origins, per_sample)
+
+
+def _per_sample(each: Scheduled) -> PerSample:
+    region, schedule = each
+    indexer, extras = Indexer(schedule.bits), len(region.task.extras)
+    units = [
+        vector * side.element.size
+        for vector, side in zip(schedule.vectors, (schedule.source, schedule.target), strict=True)
+    ]
+
+    def stride(axis: Axis) -> Stride:
+        steps = (*axis.tracks, *[0] * (extras - len(axis.tracks)))
+        sides = Wide(axis.source // units[0]), Wide(axis.target // units[1])
+        return Stride(*sides, tuple((Wide(step),) if step else () for step in steps))
+
+    return PerSample(
+        indexer.divisor(schedule.blocks),
+        tuple(BatchAxis(indexer.divisor(axis.size), stride(axis)) for axis in reversed(region.batch)),
+        tuple(
+            WindowNumbers(*map(Wide, window[:7]), stride(Axis(1, window.source_step, 0, window.extra_steps)))  # type: ignore[arg-type, call-arg]
+            for window in region.windows
+        ),
+        (Wide(region.fence.start - schedule.source.start), Wide(len(region.fence)))
+        * bool(region.walk.source.fence_alignment),
+        tuple(
+            (Wide(start),) * any(axis.tracks[place] for axis in region.batch)
+            for place, start in enumerate(region.extra_starts)
         )
-        return Launch(variant, max(schedule.blocks, rest.blocks), schedule, rest)
-
-    kernel = getattr(moves if plan.writes else import_module(f"tritensor.kernels.{task.kernel}"), task.kernel)
-    variant = Variant(kernel, (source, target, extras, *integers), alignments, constants, setting.warps)
-    return Launch(variant, schedule.blocks if plan.writes else min(schedule.blocks, _REDUCING_PROGRAMS), schedule)
+        + ((),) * (extras - len(region.extra_starts)) * bool(region.extra_starts),
+    )
 
 
-def _arguments(schedule: Schedule, source: int, target: int) -> tuple[Any, ...]:
-    pointers = source + schedule.source.start, target + schedule.target.start
-    return *pointers, schedule.blocks, schedule.geometry, schedule.origins
-
-
-def _types(schedule: Schedule) -> tuple[Any, ...]:
-    integer = f"i{schedule.bits}"
+def _signature(each: Scheduled, slot: Slot, native_float8: bool) -> _Signature:
+    (region, schedule), name = each, each.region.task.kernel
+    source, target = schedule.source, schedule.target
 
     def typed(nest: tuple[Any, ...]) -> tuple[Any, ...]:
-        return rebuilt(nest, (typed(item) if isinstance(item, tuple) else integer for item in nest))
+        kinds = (
+            typed(x) if isinstance(x, tuple) else "i64" if isinstance(x, Wide) else f"i{schedule.bits}" for x in nest
+        )
+        return rebuilt(nest, kinds)
 
-    return _pointer(schedule.source.element), _pointer(schedule.target.element), *typed(_arguments(schedule, 0, 0)[2:])
+    kernel = getattr(import_module(f"tritensor.kernels.{name}"), name)
+    group = Group(
+        kernel,
+        schedule.kernel,
+        schedule.config,
+        region.task,
+        source.element,
+        target.element,
+        *schedule.vectors,
+        native_float8,
+    )
+    source_alignment, target_alignment = (
+        vector * side.element.size if side.aligned_to(vector) else 1
+        for vector, side in zip(schedule.vectors, (source, target), strict=True)
+    )
+    return _Signature(group, typed(slot), (source_alignment, target_alignment))
 
 
 def _pointer(element: Element) -> str:
     return f"*u{min(8 * element.size, 64)}"
 
 
-def _pattern(schedule: Schedule) -> tuple[Any, ...]:
-    return schedule.kernel, schedule.config, schedule.source.element, schedule.target.element
+def _bytes_of(types: tuple[Any, ...] | str) -> int:
+    return sum(map(_bytes_of, types)) if isinstance(types, tuple) else int(types[1:]) // 8
 
 
-def _side_alignments(schedule: Schedule) -> Iterator[tuple[Ints, int]]:
-    for place, (side, vector) in enumerate(zip((schedule.source, schedule.target), schedule.vectors, strict=True)):
-        yield (place,), vector * side.element.size if side.aligned_to(vector) else 1
-
-
-def _term_alignments(plan: Plan) -> Iterator[tuple[Ints, int]]:
+def _term_alignments(region: Region) -> Iterator[tuple[Ints, int]]:
     """A term's pointer is its array's address, wherever the walk starts."""
-    for term in plan.task.terms if isinstance(plan.task, Copy) else ():
+    for term in region.task.terms if isinstance(region.task, Copy) else ():
         if term.element:
-            side = plan.walk.tracks[term.track]
+            side = region.walk.tracks[term.track]
             if (side.phase - side.start) % VECTOR_BYTES == 0:
-                yield (2, term.extra), VECTOR_BYTES
+                yield (1, term.extra), VECTOR_BYTES

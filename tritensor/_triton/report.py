@@ -1,5 +1,7 @@
 """What `explain` gathers and returns."""
 
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,12 +12,11 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 
 from tritensor._arrays.operand import Operand
-from tritensor._executors.base import Extras, KernelExecutor
+from tritensor._executor import DryExecutor, Extras
 from tritensor._plan.elements import Element
-from tritensor._plan.forms import Form
-from tritensor._plan.plans import Plan
+from tritensor._plan.regions import Plan
 from tritensor._triton import machine_code, tuning
-from tritensor._triton.launch import Launch, launch_for
+from tritensor._triton.launch import Launch, launches_for
 from tritensor._triton.sectors import sector_waste
 from tritensor._triton.targets import compiled_for, has_native_float8, target_name
 from tritensor.kernels.schedule import DEFAULT_SETTING
@@ -27,13 +28,18 @@ class CompiledLaunch:
 
     grid: tuple[int, int, int]
     compiled: Any = field(repr=False)
-    plan: Plan = field(repr=False)
     launch: Launch = field(repr=False)
-    forms: tuple[Form, Form] = field(repr=False)
+    arrays: Sequence[Operand] = field(repr=False)
+    extras: Extras = field(repr=False)
+
+    @property
+    def plan(self) -> Plan:
+        """The regions of this launch."""
+        return Plan(tuple(each.region for each in self.launch.regions))
 
     @cached_property
     def sector_waste(self) -> tuple[float, ...]:
-        return sector_waste(self.plan, self.launch, self.forms)
+        return sector_waste(self.launch, self.arrays, self.extras)
 
     @cached_property
     def code(self) -> machine_code.MachineCode:
@@ -43,22 +49,28 @@ class CompiledLaunch:
     def instruction_cost(self) -> float:
         """Machine instructions run, over all threads, for each 32 bytes that the op must read or write."""
         code, metadata = self.code, self.compiled.metadata
-        run = code.per_block * self.launch.schedule.blocks + (code.instructions - code.per_block) * prod(self.grid)
+        blocks = max(prod(self.grid), sum(slot.blocks for slot in self.launch.slots[0] if slot.programs))
+        run = code.per_block * blocks + (code.instructions - code.per_block) * prod(self.grid)
         return float(run * metadata.num_warps * metadata.warp_size * 32 / self.plan.traffic)
 
     def __str__(self) -> str:
-        walk, schedule = self.plan.walk, self.launch.schedule
+        region, schedule = max(self.launch.regions, key=lambda each: each.region.traffic)
+        walk, given = region.walk, [self.arrays[index].form.element for index in (region.source, -1)]
         sizes, source, target = zip(*(axis[:3] for axis in reversed(walk.axes)), strict=True)
         lines = {
             "merged shape": sizes,
-            "source": f"{_items(self.forms[0].element, walk.source.element)} at strides {source}",
-            "target": f"{_items(self.forms[1].element, walk.target.element)} at strides {target}",
+            "source": f"{_items(given[0], walk.source.element)} at strides {source}",
+            "target": f"{_items(given[1], walk.target.element)} at strides {target}",
             "pattern": f"{schedule.pattern}: {schedule.reason}",
             "configuration": schedule.config,
             "grid": f"{self.grid}, {self.compiled.metadata.num_warps} warps a program",
         }
-        if rest := self.launch.rest:
-            lines["other samples"] = f"{rest.pattern}: {rest.reason}"
+        if region.batch:
+            lines["samples"] = f"{region.samples}, each of that shape"
+        if len(self.launch.regions) > 1:
+            patterns = Counter(each.schedule.pattern for each in self.launch.regions)
+            counts = ", ".join(f"{count} of {pattern}" for pattern, count in patterns.items())
+            lines["regions"] = f"{counts}; the largest is shown"
         lines["sector waste"] = " and ".join(
             f"{waste:.2f} {way}" for waste, way in zip(self.sector_waste, ("reading", "writing"), strict=False)
         )
@@ -69,8 +81,8 @@ class CompiledLaunch:
             lines["accesses"] = f"loads {_either(code.load_bytes)} bytes, stores {stores}"
             lines["registers"] = f"{code.registers}, {'with' if code.spilled else 'no'} spills"
             lines["instruction cost"] = f"{self.instruction_cost:.1f} per 32 bytes"
-            if rest:
-                lines["instruction cost"] += " for both kinds of sample together; most programs do one"
+            if len(self.launch.regions) > 1:
+                lines["instruction cost"] += " if every program took every branch"
         return "\n".join([self.compiled.name, *(f"  {name:<17}{value}" for name, value in lines.items())])
 
 
@@ -87,19 +99,17 @@ class Report:
         return "\n".join([f"Compiled for {self.target}, not run:", *map(str, self.launches)])
 
 
-class Recorder(KernelExecutor):
-    moves_data = False
-
+class Recorder(DryExecutor):
     def __init__(self, target: GPUTarget, gpu: int | None = None) -> None:
         """Given the index of a GPU, plans get the settings that were tuned for it."""
         self._target, self._gpu = target, gpu
         self.report = Report(target_name(target), [])
 
-    def launch(self, plan: Plan, source: Operand, target: Operand, extras: Extras) -> None:
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
         setting = DEFAULT_SETTING if self._gpu is None else tuning.setting_for(plan, self._gpu)
-        launch = launch_for(plan, has_native_float8(self._target), setting)
-        compiled = compiled_for(launch.variant, self._target)
-        self.report.launches.append(CompiledLaunch(launch.grid, compiled, plan, launch, (source.form, target.form)))
+        for launch in launches_for(plan, has_native_float8(self._target), setting):
+            compiled = compiled_for(launch.variant, self._target)
+            self.report.launches.append(CompiledLaunch(launch.grid, compiled, launch, arrays, extras))
 
 
 def _items(given: Element, walked: Element) -> str:

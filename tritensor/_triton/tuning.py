@@ -9,7 +9,9 @@ from typing import NamedTuple
 from platformdirs import user_cache_path
 
 from tritensor._optional import require
-from tritensor._plan.plans import Plan
+from tritensor._plan.regions import Plan
+from tritensor._plan.tasks import Copy
+from tritensor._triton.scheduling import is_large_plan, scheduled
 from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 
 # Card, Triton version, pattern.
@@ -29,16 +31,17 @@ def tuning_path() -> Path:
 
 def pattern_of(plan: Plan) -> str | None:
     """What plans that should share a setting have in common. Small ones are bound by the host, and have none."""
-    if not plan.large:
+    if not is_large_plan(plan):
         return None
-    schedule, walk = plan.schedule(), plan.walk
+    region, schedule = max(scheduled(plan, DEFAULT_SETTING), key=lambda pair: pair.region.traffic)
+    walk, task = region.walk, region.task
     items = f"{walk.source.element.size}>{walk.target.element.size}"
     accesses = ">".join(
         str(n * side.element.size) for n, side in zip(schedule.vectors, (schedule.source, schedule.target), strict=True)
     )
     # These change how many registers a block takes, and so which setting wins.
-    fused = " terms" * bool(getattr(plan.task, "terms", ())) + " samples" * bool(plan.rest)
-    return f"{plan.task.kernel} {schedule.pattern} items={items} aligned={accesses}{fused}"
+    fused = " terms" * bool(task.terms) + " samples" * task.chooses if isinstance(task, Copy) else ""
+    return f"{task.kernel} {schedule.pattern} items={items} aligned={accesses}{fused}"
 
 
 def key_of(pattern: str, index: int) -> Key:

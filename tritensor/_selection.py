@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from tritensor._arrays.devices import CPU
-from tritensor._executors.base import Executor
+from tritensor._executor import Executor
 from tritensor._numpy.executor import NumpyExecutor
 from tritensor._optional import require
 

@@ -1,0 +1,110 @@
+"""The one kernel that is ever launched. Each program finds its region, and hands a block of it to the task's kernel.
+
+Regions that can share code form a group, and take its slots. Their programs follow each other: with regions of 3 and
+5 blocks, programs 0 to 2 go to the first and 3 to 7 to the second. Groups lie side by side, so program 0 does the first
+block of each. The two halves of a call with `samples` are two groups, and each block has work for only one of them.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritensor._layout.layout import Ints
+from tritensor._plan.elements import Element
+from tritensor._plan.tasks import Task
+from tritensor.kernels.lib.samples import PerSample, enter_sample
+from tritensor.kernels.schedule import Nest, Pattern
+
+
+class Slot(NamedTuple):
+    """A region's run-time numbers."""
+
+    first: int  # program
+    programs: int  # a reduction has fewer than it has blocks, and strides over them
+    blocks: int
+    geometry: Nest
+    origins: Ints
+    per_sample: PerSample | tuple[()]
+
+
+@dataclass(frozen=True)
+class Group:
+    """What the regions of a group have in common, all of it known at compile time."""
+
+    # The task and the config fix these two. Hashing them would read their source, which is slow and not thread-safe.
+    kernel: Any = field(compare=False)
+    pattern: Any = field(compare=False)
+    config: Pattern
+    task: Task
+    source: Element
+    target: Element
+    source_unit: int  # each pointer is aligned to this many of its items
+    target_unit: int
+    native_float8: bool
+    first_pointer: int = 0  # from here on, each slot has a source and a target pointer
+
+
+@dataclass(frozen=True)
+class Groups:
+    groups: tuple[Group, ...]
+
+    @property
+    def name(self) -> str:
+        """As a profiler shows it."""
+        patterns = dict.fromkeys(group.pattern.__name__ for group in self.groups)
+        return "_".join(["tritensor", self.groups[0].kernel.__name__, *patterns])
+
+    @property
+    def cache_key(self) -> str:
+        """Triton keys its disk cache on this, so it must change when the source of a kernel does."""
+        return "-".join([repr(self), *(each.kernel.cache_key + each.pattern.cache_key for each in self.groups)])
+
+
+@triton.jit(repr=lambda variant: variant.constants["GROUPS"].name)
+def regions(pointers: tl.tuple, extras: tl.tuple, slots: tl.tuple, GROUPS: tl.constexpr) -> None:
+    for place in tl.static_range(len(slots)):
+        source, target, slot = _slot_of_program(pointers, slots[place], _group(GROUPS, place))
+        # Where there is only one region, the grid is exactly its programs.
+        if len(pointers) == 2:
+            _run(tl.program_id(0), source, target, extras, slot, _group(GROUPS, place))
+        elif tl.program_id(0) - slot.first < slot.programs:
+            _run(tl.program_id(0) - slot.first, source, target, extras, slot, _group(GROUPS, place))
+
+
+@triton.jit
+def _slot_of_program(pointers: tl.tuple, slots: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    """Arguments cannot be indexed at run time. With early returns, a program loads the numbers of one slot only."""
+    for k in tl.static_range(len(slots) - 1):
+        if tl.program_id(0) < slots[k + 1].first:
+            return pointers[GROUP.first_pointer + 2 * k], pointers[GROUP.first_pointer + 2 * k + 1], slots[k]
+    LAST: tl.constexpr = len(slots) - 1
+    return pointers[GROUP.first_pointer + 2 * LAST], pointers[GROUP.first_pointer + 2 * LAST + 1], slots[LAST]
+
+
+@triton.jit
+def _run(
+    program: tl.tensor, source: tl.tensor, target: tl.tensor, extras: tl.tuple, slot: tl.tuple, GROUP: tl.constexpr
+) -> None:
+    # Triton 3.6 cannot pass an attribute of a constant straight to a function.
+    KERNEL: tl.constexpr = GROUP.kernel
+    PATTERN: tl.constexpr = GROUP.pattern
+    CONFIG: tl.constexpr = GROUP.config
+    SOURCE: tl.constexpr = GROUP.source
+    TARGET: tl.constexpr = GROUP.target
+    NATIVE_FLOAT8: tl.constexpr = GROUP.native_float8
+    TASK: tl.constexpr = GROUP.task
+    block = program.to(slot.blocks.dtype)
+    if len(slot.per_sample) == 0:
+        KERNEL(block, source, target, extras, slot, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK)
+    else:
+        block, source, target, moved, ranges, fence = enter_sample(
+            block, source, target, extras, slot.per_sample, GROUP
+        )
+        KERNEL(block, source, target, moved, slot, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK, ranges, fence)
+
+
+@triton.constexpr_function
+def _group(groups: Groups, place: int) -> Group:
+    return groups.groups[place]

@@ -1,0 +1,73 @@
+"""An executor runs plans: with NumPy, on a GPU, in Triton's interpreter, or not at all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tritensor._arrays import kinds, storage
+from tritensor._arrays.devices import before_read_back
+from tritensor._arrays.exports import to_torch
+from tritensor._arrays.operand import Operand
+from tritensor._plan.forms import CPU, Form
+from tritensor._plan.regions import Plan
+
+# What a plan's task takes besides its two sides, in the task's order.
+Extras = Sequence[Operand | float | int]
+
+
+class Executor(ABC):
+    """Whatever a call does to memory goes through here, so that an executor can also do none of it."""
+
+    @abstractmethod
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+        """`arrays` are the sources and then the target. Everything is on one device."""
+
+    def allocate(self, form: Form, like: object) -> tuple[Any, Operand]:
+        """A result, of the same kind as `like`."""
+        return kinds.kind_of(type(like)).allocate(form, like)
+
+    def scratch(self, form: Form) -> Operand:
+        return storage.allocate(form)
+
+    def note_write(self, target: Operand) -> None:
+        kinds.note_write(target)
+
+    def set_bytes(self, target: Operand, value: int) -> None:
+        """Of a few dense bytes, with no wait for a GPU."""
+        if target.device == CPU:
+            target.span().ndarray().fill(value)
+        else:
+            to_torch(target.span()).fill_(value)
+
+    def read_bytes(self, scratch: Operand) -> NDArray[np.uint8]:
+        """Waits for a GPU."""
+        before_read_back.get()()
+        return np.asarray(scratch.owner if scratch.device == CPU else scratch.owner.cpu().numpy())
+
+
+class DryExecutor(Executor):
+    """Notes the plans that calls would run. It allocates nothing and writes nothing, and a result is None."""
+
+    def __init__(self) -> None:
+        self.plans: list[Plan] = []
+
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+        self.plans.append(plan)
+
+    def allocate(self, form: Form, like: object) -> tuple[Any, Operand]:
+        return None, self.scratch(form)
+
+    def scratch(self, form: Form) -> Operand:
+        return Operand(form, 0, None)
+
+    def note_write(self, target: Operand) -> None:
+        pass
+
+    def set_bytes(self, target: Operand, value: int) -> None:
+        pass
+
+    def read_bytes(self, scratch: Operand) -> NDArray[np.uint8]:
+        return np.zeros(scratch.form.high, np.uint8)

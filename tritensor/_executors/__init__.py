@@ -1,1 +1,0 @@
-"""What runs a plan: NumPy, or the Triton kernels on a GPU, in the interpreter, or compiled only."""

@@ -1,0 +1,93 @@
+"""Seeing the Triton path with no GPU: `interpret` and `explain`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tritensor._arrays import kinds
+from tritensor._arrays.devices import has_gpu
+from tritensor._arrays.storage import FixedStorage
+from tritensor._comparing.compare import compare
+from tritensor._comparing.equal import equal
+from tritensor._comparing.fingerprint import fingerprint
+from tritensor._layout.layout import pack
+from tritensor._moves.crop import crop
+from tritensor._moves.flip import contiguous, copy, flip, flip_
+from tritensor._moves.join import cat, stack
+from tritensor._moves.roll import roll
+from tritensor._moves.views import reshape
+from tritensor._optional import require
+from tritensor._plan.forms import CPU
+from tritensor._selection import using
+from tritensor._tensor import Tensor
+
+if TYPE_CHECKING:
+    from tritensor._triton.report import Report
+
+_EXPLAINED = flip, flip_, copy, contiguous, cat, stack, roll, reshape, crop, equal, compare, fingerprint
+# Bytes of made-up address space for each storage.
+_ROOM = 2**52
+
+
+@contextmanager
+def interpret() -> Iterator[None]:
+    """In this block and this thread, host arrays go through the Triton kernels, with every access checked.
+
+    >>> import numpy as np, tritensor as tt
+    >>> with tt.interpret():
+    ...     tt.flip(np.arange(3), 0).tolist()
+    [2, 1, 0]
+    """
+    require("triton")
+    from tritensor._triton.interpreter import InterpreterExecutor
+
+    with using(InterpreterExecutor()):
+        yield
+
+
+def explain(function: Callable[..., object], /, *args: object, target: str | None = None, **kwargs: object) -> "Report":
+    """What a GPU would launch for `function(*args, **kwargs)`, compiled for `target`. It moves no data.
+
+    The default target is the GPU present, else "sm_90".
+
+    >>> import tritensor as tt
+    >>> (launch,) = tt.explain(tt.contiguous, tt.empty((4096, 4096)).mT, target="sm_90").launches
+    >>> launch.compiled.name
+    'tritensor_copy_tiles'
+    """
+    if not any(function is known for known in _EXPLAINED):
+        names = ", ".join(f"tt.{known.__name__}" for known in _EXPLAINED)
+        raise TypeError(f"cannot explain {function!r}; pass one of {names}, then its arguments")
+    require("triton")
+    from tritensor._triton import internals, report, targets
+
+    if target is None and has_gpu():
+        driver = internals.active_driver()
+        recorder = report.Recorder(driver.get_current_target(), driver.get_current_device())
+    else:
+        recorder = report.Recorder(targets.named_target(targets.DEFAULT_TARGET if target is None else target))
+    storages: list[object] = []
+    with using(recorder, recorder):
+        function(*_described(args, storages), **_described(kwargs, storages))
+    return recorder.report
+
+
+def _described(value: Any, storages: list[object]) -> Any:
+    """With each torch tensor as a `Tensor` at a made-up address. An operator would hide the launches."""
+    if type(value) in (list, tuple):
+        return type(value)(_described(item, storages) for item in value)
+    if isinstance(value, dict):
+        return {key: _described(item, storages) for key, item in value.items()}
+    if not kinds.is_torch(value):
+        return value
+    from tritensor._torch.calls import form_of
+
+    if kinds.is_dtensor(value):
+        kinds.refuse_subclass(type(value))
+    form, memory = form_of(value), value.untyped_storage()
+    if not any(memory is known for known in storages):
+        storages.append(memory)
+    place = next(place for place, known in enumerate(storages, 1) if known is memory)
+    storage = FixedStorage(None, CPU if value.is_meta else form.device, True, place * _ROOM, _ROOM)
+    element = kinds.torch_tensors().element_of(value.dtype, value.is_conj(), value.is_neg())
+    return Tensor._over(storage, element, pack(form.shape, form.strides, value.storage_offset()))

@@ -1,0 +1,160 @@
+"""`crop`, which also pads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import overload
+
+import numpy as np
+
+from tritensor._arrays import kinds
+from tritensor._arrays.untraced import fx_leaf
+from tritensor._layout import views
+from tritensor._layout.arguments import IntsLike, as_ints
+from tritensor._layout.layout import Ints, Layout
+from tritensor._moves import route
+from tritensor._moves.move import (
+    Box,
+    Extras,
+    Move,
+    Overhang,
+    Rule,
+    check_per_sample,
+    check_spares_samples,
+    checked,
+    from_the_end,
+)
+from tritensor._plan.forms import Form
+from tritensor._plan.regions import Window
+from tritensor._types import Array, DType, Kind, MemoryFormat, Number, Out, Term
+
+
+@overload
+def crop(
+    x: Kind,
+    starts: IntsLike | Array,
+    size: IntsLike,
+    *,
+    fill: Number = 0,
+    flip: IntsLike = (),
+    samples: Array | None = None,
+    scale: Term | None = None,
+    bias: Term | None = None,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "preserve",
+    out: None = None,
+) -> Kind: ...
+@overload
+def crop(
+    x: Array,
+    starts: IntsLike | Array,
+    size: IntsLike,
+    *,
+    fill: Number = 0,
+    flip: IntsLike = (),
+    samples: Array | None = None,
+    scale: Term | None = None,
+    bias: Term | None = None,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "preserve",
+    out: Out,
+) -> Out: ...
+@fx_leaf
+def crop(
+    x: Array,
+    starts: IntsLike | Array,
+    size: IntsLike,
+    *,
+    fill: Number = 0,
+    flip: IntsLike = (),
+    samples: Array | None = None,
+    scale: Term | None = None,
+    bias: Term | None = None,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "preserve",
+    out: Array | None = None,
+) -> Array:
+    """A window of `size` over the last dims of `x`, then flipped, scaled and cast, all in one pass.
+
+    `starts` is an int for each of those dims, or an integer array with such a row for each sample. Any start is
+    allowed, and what lies outside `x` reads as `fill`.
+
+    >>> import numpy as np, tritensor as tt
+    >>> x = np.array([[1, 2, 3], [4, 5, 6]])
+    >>> tt.crop(x, (1, 1), (2, 2)).tolist()
+    [[5, 6], [0, 0]]
+    >>> tt.crop(x, np.array([[1], [-1]]), 2, fill=9, flip=-1).tolist()
+    [[3, 2], [4, 9]]
+    """
+    if fill is None:
+        raise TypeError("fill must be one number, not None")
+    per_sample = kinds.is_array(starts) and not (isinstance(starts, np.ndarray) and starts.ndim < 2)
+    shared = None if per_sample else as_ints(starts, "starts")
+    options = shared, as_ints(size, "size"), as_ints(flip, "flip"), dtype, memory_format
+    return route.run(_check, options, (x,), Extras(scale, bias, samples, starts if per_sample else None, fill), out)
+
+
+@dataclass(frozen=True)
+class Crop(Rule):
+    size: Ints
+    starts: Ints  # empty where each sample has its own
+    flips: Ints
+    some: bool  # only the chosen samples are flipped
+    undoes: bool = False  # it flips first, and its starts count backwards, which carries a gradient back
+
+    def shape(self, sources: Sequence[Ints]) -> Ints:
+        return *sources[0][: -len(self.size)], *self.size
+
+    def backward(self, source: Ints) -> Crop:
+        return Crop(self.dims, source[-len(self.size) :], self.starts, self.flips, self.some, not self.undoes)
+
+    def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
+        for wanted in (True, False) if self.some else (None,):
+            read, write, flips = sources[0], target, () if wanted is False else self.flips
+            if self.undoes:
+                read = views.flipped(read, flips)
+            else:
+                write = views.flipped(write, flips)
+            overhangs = tuple(Overhang(dim, self._window(dim, read.shape[dim])) for dim in range(-len(self.size), 0))
+            offset = read.offset + sum(window.start * read.strides[dim] for dim, window, _ in overhangs)
+            if self.starts and all(0 <= window.start <= window.extent - window.size for _, window, _ in overhangs):
+                overhangs = ()
+            yield Box(Layout(target.shape, read.strides, offset), write, 0, wanted, overhangs, has_columns=True)
+
+    def _window(self, dim: int, extent: int) -> Window:
+        size, sign = self.size[dim], -1 if self.undoes else 1
+        if self.starts:
+            return Window(size, extent, sign * self.starts[dim])
+        # A window that starts any further out is just as empty.
+        return Window(size, extent, 0, sign, *sorted((-size * sign, extent * sign)))
+
+
+def _check(
+    sources: Sequence[Form],
+    extras: Extras,
+    out: Form | None,
+    starts: Ints | None,
+    size: Ints,
+    flips: Ints,
+    dtype: object,
+    memory_format: object,
+) -> Move:
+    (x,), count = sources, len(size)
+    if not 0 < count <= len(x.shape):
+        raise ValueError(f"size {size} must cover from one to all of the dims of shape {x.shape}")
+    if any(each < 0 for each in size):
+        raise ValueError(f"size {size} is negative; sizes must be 0 or more")
+    cropped, flips = tuple(range(-count, 0)), from_the_end(flips, len(x.shape))
+    if starts is None:
+        check_per_sample("starts", extras.starts, ("int", "uint"), (count,), x)
+        check_spares_samples("starts", cropped, x)
+    elif len(starts) != count:
+        raise ValueError(f"starts {starts} do not match size {size}; give one start for each size")
+    if extras.samples is not None:
+        check_per_sample("samples", extras.samples, ("bool",), (), x)
+        check_spares_samples("samples", cropped + flips, x)
+    starts = () if starts is None else tuple([min(max(starts[dim], -size[dim]), x.shape[dim]) for dim in cropped])
+    dims = cropped + tuple([dim for dim in flips if dim < -count])
+    rule = Crop(dims, size, starts, flips, extras.samples is not None and len(flips) > 0)
+    return checked(rule, sources, extras, out, dtype, memory_format)

@@ -1,0 +1,206 @@
+"""`flip`, and the calls that are a flip of no dims or in place: `copy`, `contiguous` and `flip_`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import overload
+
+from tritensor._arrays.untraced import fx_leaf
+from tritensor._layout import formats, views
+from tritensor._layout.arguments import IntsLike, as_ints
+from tritensor._layout.layout import Ints, Layout
+from tritensor._moves import route
+from tritensor._moves.move import (
+    NO_EXTRAS,
+    Box,
+    Extras,
+    Move,
+    Overhang,
+    Rule,
+    check_per_sample,
+    check_spares_samples,
+    checked,
+    from_the_end,
+)
+from tritensor._plan.forms import Form
+from tritensor._plan.regions import Window
+from tritensor._types import Array, DType, Kind, MemoryFormat, Out, Term
+
+
+@overload
+def flip(
+    x: Kind,
+    dims: IntsLike,
+    *,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "preserve",
+    scale: Term | None = None,
+    bias: Term | None = None,
+    samples: Array | None = None,
+    lengths: Array | None = None,
+    out: None = None,
+) -> Kind: ...
+@overload
+def flip(
+    x: Array,
+    dims: IntsLike,
+    *,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "preserve",
+    scale: Term | None = None,
+    bias: Term | None = None,
+    samples: Array | None = None,
+    lengths: Array | None = None,
+    out: Out,
+) -> Out: ...
+@fx_leaf
+def flip(
+    x: Array,
+    dims: IntsLike,
+    *,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "preserve",
+    scale: Term | None = None,
+    bias: Term | None = None,
+    samples: Array | None = None,
+    lengths: Array | None = None,
+    out: Array | None = None,
+) -> Array:
+    """As `copy`, with the `dims` of `x` reversed in the same pass.
+
+    `samples`, a bool array, chooses which indices on dim 0 are flipped. `lengths`, an integer array, says how many
+    steps of each are. The rest is copied.
+
+    >>> import numpy as np, tritensor as tt
+    >>> x = np.array([[1, 2, 3], [4, 5, 6]])
+    >>> tt.flip(x, 1).tolist()
+    [[3, 2, 1], [6, 5, 4]]
+    >>> tt.flip(x, 1, lengths=np.array([2, 3])).tolist()
+    [[2, 1, 3], [6, 5, 4]]
+    """
+    plain = scale is None and bias is None and samples is None and lengths is None
+    extras = NO_EXTRAS if plain else Extras(scale, bias, samples, lengths)
+    return route.run(check_flip, (as_ints(dims, "dims"), dtype, memory_format), (x,), extras, out)
+
+
+@overload
+def copy(
+    x: Kind,
+    *,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "preserve",
+    scale: Term | None = None,
+    bias: Term | None = None,
+    out: None = None,
+) -> Kind: ...
+@overload
+def copy(
+    x: Array,
+    *,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "preserve",
+    scale: Term | None = None,
+    bias: Term | None = None,
+    out: Out,
+) -> Out: ...
+@fx_leaf
+def copy(
+    x: Array,
+    *,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "preserve",
+    scale: Term | None = None,
+    bias: Term | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`x * scale + bias`, restrided and cast in one pass. It is the same kind of array as `x`, or `out` itself.
+
+    `scale` and `bias` are numbers, or arrays that broadcast to the result. `out` is any writable view that `x`
+    broadcasts to. Where it overlaps an input, the input is read first.
+
+    >>> import numpy as np, tritensor as tt
+    >>> tt.copy(np.array([0, 51, 255], np.uint8), dtype="float16", scale=1 / 255)
+    array([0. , 0.2, 1. ], dtype=float16)
+    """
+    extras = NO_EXTRAS if scale is None and bias is None else Extras(scale, bias)
+    return route.run(check_flip, ((), dtype, memory_format), (x,), extras, out)
+
+
+@fx_leaf
+def flip_(x: Out, dims: IntsLike) -> Out:
+    """Reverses `dims` of `x` in place, with no full-size temporary, and returns `x`.
+
+    >>> import numpy as np, tritensor as tt
+    >>> x = np.arange(5)
+    >>> _ = tt.flip_(x[1:], 0)
+    >>> x.tolist()
+    [0, 4, 3, 2, 1]
+    """
+    route.run(_check_in_place, (as_ints(dims, "dims"),), (x,), NO_EXTRAS, x)
+    return x
+
+
+@fx_leaf
+def contiguous(x: Kind, memory_format: MemoryFormat = "contiguous") -> Kind:
+    """`x` itself if it is already in that format, else a copy that is.
+
+    >>> import numpy as np, tritensor as tt
+    >>> x = np.zeros((2, 3), np.uint8)
+    >>> tt.contiguous(x) is x, tt.contiguous(x.T).strides
+    (True, (2, 1))
+    """
+    return route.run(_check_contiguous, (memory_format,), (x,))  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Flip(Rule):
+    some: bool = False  # only the chosen samples
+
+    def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
+        yield Box(views.flipped(sources[0], self.dims), target, wanted=self.some or None)
+        if self.some:
+            yield Box(sources[0], target, wanted=False)
+
+
+@dataclass(frozen=True)
+class FlipByLength(Rule):
+    """`[a, b, c, d]` with length 3 is `[d, c, b, a]` read from index 1, and then `[a, b, c, d]` from place 3 on."""
+
+    def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
+        (dim,), (source,) = self.dims, sources
+        steps, backwards = source.shape[dim], views.flipped(source, self.dims)
+        less_the_length = Window(steps, steps, sign=-1, highest=steps)
+        past_the_end = backwards._replace(offset=backwards.offset + steps * backwards.strides[dim])
+        yield Box(past_the_end, target, overhangs=(Overhang(dim, less_the_length._replace(start=steps)),))
+        yield Box(source, target, overhangs=(Overhang(dim, less_the_length, moves=False),))
+
+
+def check_flip(
+    sources: Sequence[Form], extras: Extras, out: Form | None, dims: Ints, dtype: object, memory_format: object
+) -> Move:
+    (x,) = sources
+    dims = from_the_end(dims, len(x.shape))
+    rule: Rule = Flip(dims, extras.samples is not None and len(dims) > 0)
+    if extras.samples is not None:
+        check_per_sample("samples", extras.samples, ("bool",), (), x)
+        check_spares_samples("samples", dims, x)
+    if extras.starts is not None:
+        check_per_sample("lengths", extras.starts, ("int", "uint"), (), x)
+        check_spares_samples("lengths", dims, x)
+        if extras.samples is not None:
+            raise ValueError("lengths and samples do not combine; give a length of 0 to each sample that stays")
+        if len(dims) != 1:
+            raise ValueError(f"lengths count the steps of one dim, but {len(dims)} dims are given")
+        rule = FlipByLength(dims)
+    return checked(rule, sources, extras, out, dtype, memory_format)
+
+
+def _check_in_place(sources: Sequence[Form], extras: Extras, out: Form | None, dims: Ints) -> Move:
+    return check_flip(sources, extras, out, dims, None, formats.PRESERVE)._replace(in_place=True)
+
+
+def _check_contiguous(sources: Sequence[Form], extras: Extras, out: None, memory_format: object) -> Move | None:
+    if sources[0].is_in(formats.as_format(memory_format)):
+        return None
+    return check_flip(sources, extras, out, (), None, memory_format)

@@ -1,0 +1,141 @@
+"""`roll`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise, product
+from math import prod
+from typing import NamedTuple, SupportsIndex, overload
+
+from tritensor._arrays.untraced import fx_leaf
+from tritensor._layout.arguments import IntsLike, as_ints, wrap_dim
+from tritensor._layout.layout import Ints, Layout
+from tritensor._moves import route
+from tritensor._moves.move import NO_EXTRAS, Box, Extras, Move, Rule, checked, from_the_end
+from tritensor._plan.forms import Form
+from tritensor._types import Array, DType, Kind, MemoryFormat, Out
+
+Axes = SupportsIndex | Sequence[IntsLike] | None
+
+
+@overload
+def roll(
+    x: Kind,
+    shifts: IntsLike,
+    dims: Axes = None,
+    *,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "contiguous",
+    out: None = None,
+) -> Kind: ...
+@overload
+def roll(
+    x: Array,
+    shifts: IntsLike,
+    dims: Axes = None,
+    *,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "contiguous",
+    out: Out,
+) -> Out: ...
+@fx_leaf
+def roll(
+    x: Array,
+    shifts: IntsLike,
+    dims: Axes = None,
+    *,
+    dtype: DType | None = None,
+    memory_format: MemoryFormat = "contiguous",
+    out: Array | None = None,
+) -> Array:
+    """As `torch.roll`, restrided and cast in one pass, however many dims are shifted.
+
+    An entry of `dims` may be a tuple of dims, which count as one axis, slowest first.
+
+    >>> import numpy as np, tritensor as tt
+    >>> x = np.array([[1, 2, 3], [4, 5, 6]])
+    >>> tt.roll(x, 1, 1).tolist()
+    [[3, 1, 2], [6, 4, 5]]
+    >>> tt.roll(x, 1, [(1, 0)]).tolist()  # along 1, 4, 2, 5, 3, 6
+    [[6, 4, 5], [1, 2, 3]]
+    """
+    entries = dims if isinstance(dims, tuple | list) else () if dims is None else as_ints(dims, "dims")
+    axes = tuple([as_ints(entry, "dims") for entry in entries])
+    # The default format cannot be told from one that was asked for, so it does not bind `out`.
+    memory_format = "preserve" if out is not None and memory_format == "contiguous" else memory_format
+    return route.run(_check, (as_ints(shifts, "shifts"), axes, dtype, memory_format), (x,), NO_EXTRAS, out)
+
+
+class _Stretch(NamedTuple):
+    """Of one dim: `size` indices from `read` on go to those from `write` on."""
+
+    dim: int
+    size: int
+    read: int
+    write: int
+
+
+@dataclass(frozen=True)
+class Roll(Rule):
+    """`dims` has those of each axis in turn."""
+
+    ranks: Ints  # how many dims make up each axis
+    shifts: Ints
+
+    def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
+        (source,), shape, dims = sources, list(target.shape), iter(self.dims)
+        axes = [list(islice(dims, rank)) for rank in self.ranks]
+        for axis in axes:
+            # Dims that are one run in memory, on both sides, need no carry between them.
+            for slower, faster in pairwise(dim for dim in axis if shape[dim] > 1):
+                if all(side.strides[slower] == shape[faster] * side.strides[faster] for side in (source, target)):
+                    shape[slower], shape[faster] = 1, shape[slower] * shape[faster]
+        for parts in product(*(_stretches(axis, shape, shift) for axis, shift in zip(axes, self.shifts, strict=True))):
+            sizes, read, write = list(shape), source.offset, target.offset
+            for each in (stretch for part in parts for stretch in part):
+                sizes[each.dim] = each.size
+                read += each.read * source.strides[each.dim]
+                write += each.write * target.strides[each.dim]
+            yield Box(Layout(tuple(sizes), source.strides, read), Layout(tuple(sizes), target.strides, write))
+
+    def backward(self, source: Ints) -> Roll:
+        return Roll(self.dims, self.ranks, tuple([-shift for shift in self.shifts]))
+
+
+def _stretches(axis: Sequence[int], shape: Sequence[int], shift: int) -> Iterator[tuple[_Stretch, ...]]:
+    """As in long addition: the indices that wrap round on the fastest dim carry one into the next."""
+    if not axis:
+        yield ()
+        return
+    *slower, dim = axis
+    carried, step = divmod(shift, shape[dim])
+    for rest in _stretches(slower, shape, carried):
+        yield *rest, _Stretch(dim, shape[dim] - step, 0, step)
+    for rest in _stretches(slower, shape, carried + 1) if step else ():
+        yield *rest, _Stretch(dim, step, shape[dim] - step, 0)
+
+
+def _check(
+    sources: Sequence[Form],
+    extras: Extras,
+    out: Form | None,
+    shifts: Ints,
+    axes: tuple[Ints, ...],
+    dtype: object,
+    memory_format: object,
+) -> Move:
+    shape = sources[0].shape
+    if len(shifts) != max(len(axes), 1):
+        raise ValueError(f"shifts {shifts} do not match dims {axes}; give one for each, or one in all with no dims")
+    if axes and not shape:
+        raise IndexError(f"dims {axes} are out of range: a 0-d array has none")
+    # As in torch, an axis that is given twice is shifted twice.
+    totals: dict[Ints, int] = {}
+    for axis, shift in zip(axes or [tuple(range(len(shape)))], shifts, strict=True):
+        wrapped = tuple([wrap_dim(dim, len(shape)) for dim in axis])
+        totals[wrapped] = totals.get(wrapped, 0) + shift
+    dims = from_the_end(tuple([dim for axis in totals for dim in axis]), len(shape))
+    reduced = [shift % max(prod([shape[dim] for dim in axis]), 1) for axis, shift in totals.items()]
+    rule = Roll(dims, tuple([len(axis) for axis in totals]), tuple(reduced))
+    return checked(rule, sources, extras, out, dtype, memory_format)

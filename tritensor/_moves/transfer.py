@@ -1,0 +1,63 @@
+"""Writing an operand from anywhere: from any device, or from a number."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tritensor._arrays.exports import to_torch
+from tritensor._arrays.operand import Operand
+from tritensor._layout.formats import PRESERVE
+from tritensor._layout.layout import Layout
+from tritensor._moves import in_memory
+from tritensor._moves.flip import check_flip
+from tritensor._moves.move import NO_EXTRAS, Box, Extras, Move, Rule, checked
+from tritensor._plan.forms import Form
+from tritensor._selection import executor_for
+
+
+def assign(source: Operand, target: Operand) -> None:
+    """As `copy` with `out`. Between devices torch carries dense bytes, and our own paths lay them out at either end."""
+    if source.device != target.device:
+        form = source.form.packed(device=target.device)
+        in_memory.check_writable(target)
+        check_flip([form], NO_EXTRAS, target.form, (), None, PRESERVE)
+        if not target.form.count:
+            return
+        # torch has no read-only tensors to send from.
+        if source.form.strides != form.strides or not source.writable:
+            source = packed_copy(source, source.device)
+        executor, is_last = (
+            executor_for(target.device),
+            (target.form.layout, target.form.element) == (form.layout, form.element),
+        )
+        arrival = target if is_last else executor.scratch(form)
+        executor.note_write(arrival)
+        to_torch(arrival.span()).copy_(to_torch(source.span()))
+        source = arrival
+    in_memory.run(check_flip, ((), None, PRESERVE), [source], NO_EXTRAS, target)
+
+
+def packed_copy(source: Operand, device: str) -> Operand:
+    """With the strides that `clone` would give."""
+    copy = executor_for(device).scratch(source.form.packed(device=device))
+    assign(source, copy)
+    return copy
+
+
+def fill(target: Operand, number: complex | np.generic) -> None:
+    """The number travels as a kernel argument, so nothing is copied from the host."""
+    if isinstance(number, np.integer) and target.form.element.kind in ("int", "uint"):
+        # An item of another dtype is cast, and so wraps, where a Python int must fit.
+        number = number.astype(target.form.element.name)
+    in_memory.run(_check_fill, (), [target], Extras(fill=number), target)
+
+
+@dataclass(frozen=True)
+class Fill(Rule):
+    def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
+        yield Box(target._replace(strides=(0,) * len(target.shape)), target, None)
+
+
+def _check_fill(sources: Sequence[Form], extras: Extras, out: Form) -> Move:
+    return checked(Fill(()), sources, extras, out, None, PRESERVE)

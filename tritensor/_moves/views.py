@@ -1,0 +1,103 @@
+"""`split`, `unbind` and `reshape`, which give views where they can."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from math import prod
+from typing import Any, SupportsIndex
+
+from tritensor._arrays import kinds
+from tritensor._arrays.dtypes import as_element
+from tritensor._arrays.untraced import fx_leaf
+from tritensor._layout import views
+from tritensor._layout.arguments import IntsLike, as_int, as_ints, wrap_dim
+from tritensor._layout.layout import Ints
+from tritensor._moves.flip import copy
+from tritensor._plan.forms import Form
+from tritensor._types import DType, Kind, Term
+
+
+@fx_leaf
+def split(x: Kind, sizes: IntsLike, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
+    """The views of `torch.split`. Backward writes the gradients of all of them in one launch, in the layout of `x`.
+
+    >>> import numpy as np, tritensor as tt
+    >>> tt.split(np.arange(5), 2)
+    (array([0, 1]), array([2, 3]), array([4]))
+    """
+    dim, length = _dim_and_length(x, dim)
+    given = as_ints(sizes, "sizes")
+    if isinstance(sizes, tuple | list) or getattr(sizes, "ndim", 0) or len(given) != 1:
+        if any(size < 0 for size in given) or sum(given) != length:
+            raise ValueError(f"sizes {given} must be 0 or more, and add up to {length}, the size of dim {dim}")
+    elif given[0] < 0 or (given[0] == 0 and length > 0):
+        raise ValueError(f"cannot split a dim of size {length} into parts of size {given[0]}")
+    else:
+        whole = (length - 1) // given[0] if length > 0 else 0
+        given = (*[given[0]] * whole, length - whole * given[0])
+    return _parts(x, dim, given, False)
+
+
+@fx_leaf
+def unbind(x: Kind, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
+    """The views of `torch.unbind`, with the backward of `split`.
+
+    >>> import numpy as np, tritensor as tt
+    >>> tt.unbind(np.arange(4).reshape(2, 2), 1)
+    (array([0, 2]), array([1, 3]))
+    """
+    dim, length = _dim_and_length(x, dim)
+    return _parts(x, dim, (1,) * length, True)
+
+
+@fx_leaf
+def reshape(
+    x: Kind, shape: IntsLike, *, dtype: DType | None = None, scale: Term | None = None, bias: Term | None = None
+) -> Kind:
+    """A view where torch gives one and nothing else is asked. Otherwise one pass, to a contiguous result.
+
+    `scale` and `bias` broadcast to `x`.
+
+    >>> import numpy as np, tritensor as tt
+    >>> tt.reshape(np.array([[1, 2], [3, 4]]).T, -1, scale=np.array([1, 10])).tolist()
+    [1.0, 30.0, 2.0, 40.0]
+    """
+    form = _form(x)
+    sizes = views.infer_shape(as_ints(shape, "shape"), prod(form.shape))
+    if kinds.is_dtensor(x):
+        from tritensor._torch import dtensors
+
+        dtensors.check_reshape(x, sizes)
+    plain = scale is None and bias is None and (dtype is None or as_element(dtype).name == form.element.name)
+    if not plain or views.reshaped(form.layout, sizes) is None:
+        copied = copy(x, dtype=dtype, memory_format="contiguous", scale=scale, bias=bias)
+        # Under `explain` there is no result.
+        return copied if copied is None else copied.reshape(sizes)
+    return x.reshape(sizes)
+
+
+def _form(x: Any) -> Form:
+    if not kinds.is_torch(x):
+        return kinds.describe(x).form
+    from tritensor._torch import calls
+
+    return calls.form_of(x)
+
+
+def _dim_and_length(x: object, dim: SupportsIndex) -> tuple[int, int]:
+    shape = _form(x).shape
+    if not shape:
+        raise IndexError(f"dim {dim} is out of range: a 0-d array has none to cut")
+    number = wrap_dim(as_int(dim, "dim"), len(shape))
+    return number, shape[number]
+
+
+def _parts(x: Any, dim: int, sizes: Ints, drops_dim: bool) -> tuple[Any, ...]:
+    if kinds.is_torch(x):
+        from tritensor._torch import calls
+
+        return calls.split(x, dim, sizes, drops_dim)
+    cuts = zip(accumulate(sizes), sizes, strict=True)
+    return tuple(
+        [x[(*[slice(None)] * dim, end - 1 if drops_dim else slice(end - size, end), ...)] for end, size in cuts]
+    )

@@ -1,0 +1,83 @@
+"""A region's arrays as NumPy views, whose dims are its batch axes and then its walk's axes, slowest first."""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._layout.layout import Ints
+from tritensor._numpy import copying
+from tritensor._numpy.blocks import Array, Block
+from tritensor._plan.regions import Region
+from tritensor._plan.tasks import Copy, Term
+
+# All of memory as one buffer. A view made from it costs a tenth of one made through `__array_interface__`.
+# It keeps nothing alive, so it must not outlast the call whose operands it describes.
+_MEMORY = (ctypes.c_char * (sys.maxsize - 1)).from_address(1)
+
+
+class View(NamedTuple):
+    shape: Ints
+    dtype: np.dtype[Any]
+    start: int  # bytes from the array's address
+    strides: Ints  # in bytes
+
+    def box(self, box: Block) -> "View":
+        """Of its last dims. The whole of a view that overhangs its array might not even lie in the address space."""
+        kept = len(self.shape) - len(box)
+        start = self.start + sum(cut.start * stride for cut, stride in zip(box, self.strides[kept:], strict=True))
+        return self._replace(shape=(*self.shape[:kept], *(cut.stop - cut.start for cut in box)), start=start)
+
+
+def view_at(address: int, view: View) -> Array:
+    return np.ndarray(view.shape, view.dtype, _MEMORY, address + view.start - 1, view.strides)
+
+
+class HostRegion(NamedTuple):
+    region: Region
+    source: View
+    target: View
+    move: copying.Move | None
+
+    @classmethod
+    def of(cls, region: Region) -> "HostRegion":
+        source = _view(region, 0, [axis.source for axis in region.batch])
+        target = _view(region, 1, [axis.target for axis in region.batch])
+        move = copying.move_for(region.walk, region.task) if isinstance(region.task, Copy) else None
+        return cls(region, source, target, move)
+
+    @property
+    def task(self) -> Copy:
+        return cast(Copy, self.region.task)
+
+    def terms(self, extras: Sequence[Any], box: Block = (), shifts: Sequence[int] = ()) -> list[Array]:
+        """`scale` and `bias`, given how far each window has been shifted."""
+        return [self._extra(term, extras[term.extra], box, shifts) for term in self.task.terms]
+
+    def mask(self, extras: Sequence[Any], box: Block = ()) -> Array | None:
+        samples = self.task.samples
+        return None if samples is None or self.task.wanted is None else self._extra(samples, extras[samples.extra], box)
+
+    def _extra(self, term: Term, extra: Any, box: Block, shifts: Sequence[int] = ()) -> Array:
+        if term.element is None:
+            assert self.task.work is not None
+            with np.errstate(over="ignore"):
+                return np.broadcast_to(np.array(extra, NUMPY_DTYPES[self.task.work.name]), self.target.box(box).shape)
+        region, size = self.region, term.element.size
+        items = sum(
+            shift * window.extra_steps[term.extra] for shift, window in zip(shifts, region.windows, strict=False)
+        )
+        view = _view(region, 2 + term.track, [axis.tracks[term.extra] * size for axis in region.batch])
+        return view_at(extra.address + items * size, view.box(box))
+
+
+def _view(region: Region, place: int, batch_strides: list[int]) -> View:
+    """Of the source, the target or a track."""
+    walk = region.walk
+    side, axes = (walk.source, walk.target, *walk.tracks)[place], walk.axes[::-1]
+    shape = tuple(axis.size for axis in (*region.batch, *axes))
+    strides = *batch_strides, *(axis.strides[place] * side.element.size for axis in axes)
+    return View(shape, NUMPY_DTYPES[side.element.name], side.start, strides)

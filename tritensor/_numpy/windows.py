@@ -1,0 +1,127 @@
+"""Regions whose windows may overhang the source, on the host. Each sample's part that is inside is a plain slice."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._numpy import copying
+from tritensor._numpy.blocks import Array, Block
+from tritensor._numpy.casts import resolve
+from tritensor._numpy.choosing import chosen_jobs
+from tritensor._numpy.regions import HostRegion, View, view_at
+from tritensor._plan.forms import CACHE_SIZE
+from tritensor._plan.regions import Region
+from tritensor._plan.tasks import Copy
+from tritensor._plan.walk import Axis, Walk
+
+# Samples with fewer items would be all Python. Those that have the same values are gathered and moved together.
+_FEW_ITEMS = 1024
+_GATHERED_ITEMS = 2**16
+
+# One sample by its index on each batch axis, or several by arrays of indices.
+_Samples = tuple[Any, ...]
+
+
+def window_jobs(each: HostRegion, source: int, target: int, extras: Sequence[Any]) -> Iterator[copying.Job]:
+    region, task = each.region, each.task
+    for samples, shifts in _by_shift(each, extras):
+        moved = source + sum(shift * window.source_step for shift, window in zip(shifts, region.windows, strict=True))
+        for box, is_inside in _boxes(region, shifts):
+            if not is_inside and task.outside == "kept":
+                continue
+            written, mask = view_at(target, each.target.box(box)), each.mask(extras, box)
+            if is_inside:
+                walk, box_task, read = region.walk, task, view_at(moved, each.source.box(box))
+            else:
+                walk, box_task, fill = _filling(region.walk, task, extras[-2:])
+                read = np.broadcast_to(fill, written.shape)
+            arrays = [written, read, *(each.terms(extras, box, shifts) if box_task.terms else ())]
+            if samples and isinstance(samples[0], np.ndarray):
+                _move_gathered(walk, box_task, arrays, _wanted(samples, mask, task.wanted))
+            else:
+                move, parts = (
+                    each.move if is_inside else _move_for(walk, box_task),
+                    [array[samples] for array in arrays],
+                )
+                yield from chosen_jobs(move, tuple(parts), None if mask is None else mask[samples], task.wanted)
+
+
+def _by_shift(each: HostRegion, extras: Sequence[Any]) -> Iterator[tuple[_Samples, list[int]]]:
+    """Each sample, or each set of small ones, with what its values add to the start of each window."""
+    region, starts = each.region, each.task.starts
+    if starts is None or starts.element is None:
+        yield (), [0] * len(region.windows)
+        return
+    shape, size, columns = tuple(axis.size for axis in region.batch), starts.element.size, []
+    strides = tuple(axis.tracks[starts.extra] * size for axis in region.batch)
+    for window in region.windows:
+        view = View(shape, NUMPY_DTYPES[starts.element.name], window.column * size, strides)
+        values = resolve(view_at(extras[starts.extra].address, view), starts.element).ravel()
+        values = values.clip(max=np.uint64(window.highest)) if values.dtype == np.uint64 else values
+        columns.append(window.sign * values.astype(np.int64).clip(window.lowest, window.highest))
+    shifts = np.stack(columns, 1)
+    if region.walk.items >= _FEW_ITEMS:
+        yield from zip(np.ndindex(shape), shifts.tolist(), strict=True)
+        return
+    order = np.lexsort(columns)
+    changes = np.flatnonzero(np.diff(shifts[order], axis=0).any(1)) + 1
+    for alike in np.split(order, changes):
+        for first in range(0, len(alike), step := _GATHERED_ITEMS // region.walk.items):
+            yield np.unravel_index(alike[first : first + step], shape), shifts[alike[0]].tolist()
+
+
+def _boxes(region: Region, shifts: list[int]) -> Iterator[tuple[Block, bool]]:
+    """Boxes that cover one sample: those outside each window in turn, and last the one inside them all."""
+    walk, axes = region.walk, region.walk.axes[::-1]
+    box = [slice(0, axis.size) for axis in axes]
+    for place, (window, shift) in enumerate(zip(region.windows, shifts, strict=True)):
+        track = len(walk.tracks) - len(region.windows) + place
+        first, end = (min(max(edge - window.start - shift, 0), window.size) for edge in (0, window.extent))
+        if first == end:
+            break
+        # A window of size 1 has no axis.
+        for dim in (dim for dim, axis in enumerate(axes) if axis.tracks[track]):
+            if axes[dim].tracks[track] < 0:
+                first, end = window.size - end, window.size - first
+            for outside in (slice(0, first), slice(end, window.size)):
+                if outside.start < outside.stop:
+                    yield (*box[:dim], outside, *box[dim + 1 :]), False
+            box[dim] = slice(first, end)
+    else:
+        yield tuple(box), bool(region.windows)
+        return
+    yield tuple(box), False
+
+
+def _filling(walk: Walk, task: Copy, halves: Sequence[int]) -> tuple[Walk, Copy, Array]:
+    """The walk and the task of a copy from one item, and that item."""
+    walk = walk._replace(axes=tuple(axis._replace(source=0) for axis in walk.axes))
+    if task.outside == "zero":
+        walk = walk._replace(source=walk.source._replace(element=walk.target.element.plain))
+        task, halves = replace(task, scale=None, bias=None, work=None), (0, 0)
+    return walk, task, np.array(halves, np.int64).view(NUMPY_DTYPES[walk.source.element.name])[:1].reshape(())
+
+
+_move_for = lru_cache(CACHE_SIZE)(copying.move_for)
+
+
+def _wanted(samples: _Samples, mask: Array | None, wanted: bool | None) -> _Samples:
+    if mask is None:
+        return samples
+    keep = (mask[(*samples, *[0] * (mask.ndim - len(samples)))].view(np.uint8) != 0) == wanted
+    return tuple(indices[keep] for indices in samples)
+
+
+def _move_gathered(walk: Walk, task: Copy, arrays: list[Array], samples: _Samples) -> None:
+    target, *inputs = arrays
+    gathered = [array[samples] for array in inputs]
+    result = np.empty(gathered[0].shape, target.dtype)
+    if result.size:
+        flat = walk._replace(axes=(Axis(_GATHERED_ITEMS, 1, 1, (1,) * len(walk.tracks)),))
+        with np.errstate(all="ignore"):
+            _move_for(flat, task)(result.reshape(-1), *(array.reshape(-1) for array in gathered))
+        target[samples] = result
