@@ -13,7 +13,7 @@ from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._numpy.blocks import Array, blocks_of, count_blocks, distinct, in_blocks
 from tritensor._numpy.casts import cast, resolve
 from tritensor._numpy.converters import convert, converter
-from tritensor._numpy.restriding import LONG_RUN_BYTES, assign, packed, restride
+from tritensor._numpy.restriding import LONG_RUN_BYTES, assign, needs_no_trick, packed, restride
 from tritensor._numpy.threads import run_pieces, thread_count
 from tritensor._plan.elements import Element
 from tritensor._plan.tasks import Copy
@@ -45,9 +45,9 @@ def move_for(walk: Walk, task: Copy) -> Move:
         return assign if source is target else partial(convert, source, target)
     if source is target:
         return assign if inner.source == inner.target == 1 and inner.size * source.size >= LONG_RUN_BYTES else restride
-    # NumPy's own casts are best left in one pass with the reading, if that is a long run of nearby items.
-    if converter(source, target) is assign and abs(inner.source) <= 4 and inner.size >= 64:
-        return assign
+    # A cast that NumPy does well is best left in one pass with the reading.
+    if converter(source, target) is assign and needs_no_trick(walk):
+        return assign if inner.source == 1 else partial(in_blocks, walk.item_bytes, assign)
     # A cast passes through temporaries of 32-bit items.
     return partial(in_blocks, max(walk.item_bytes, 4), partial(_cast_block, source, target))
 

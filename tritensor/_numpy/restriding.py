@@ -1,12 +1,13 @@
 """Copying bits between two layouts, with ways round what makes a plain `np.copyto` slow.
 
 NumPy has one inner loop, along the target's fastest axis. Unless both sides are contiguous it moves an item a cycle
-or so, whatever the item's size, and each start of it costs as much as 20 items. So the aim is always the same: wide
+or so, whatever the item's size, and each start of it costs as much as 10 items. So the aim is always the same: wide
 items, a long loop, and a source that is in the cache.
 """
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import product
 from math import inf, prod
 
 import numpy as np
@@ -14,19 +15,16 @@ import numpy as np
 from tritensor._layout.layout import Ints
 from tritensor._numpy.blocks import Array, in_blocks
 from tritensor._plan.forms import CACHE_SIZE
-from tritensor._plan.walk import Axis, merged
+from tritensor._plan.walk import Axis, Walk, merged
 
 # Takes the target, then the source.
 Method = Callable[[Array, Array], object]
 
 LONG_RUN_BYTES = 256
 _CACHE_LINE_BYTES = 64
-_CACHE_SETS = 64
 _CACHED_LINES = 1024
-# A loop of up to this many items spends most of its time on starting.
-_SHORT_LOOP = 8
-# A loop over this many cache lines finds them all in the L1 cache on its next pass.
-_TILE_ITEMS = 128
+# The items that NumPy moves without a call to `memmove`.
+_WORDS = {2: "u2", 4: "u4", 8: "u8", 16: "c16"}
 
 
 def assign(target: Array, source: Array) -> None:
@@ -48,6 +46,14 @@ def packed(block: Array) -> Array:
     return copy
 
 
+def needs_no_trick(walk: Walk) -> bool:
+    """Whether NumPy's own loop reads the walk's source about as fast as `restride` would."""
+    size, inner = walk.source.element.size, walk.axes[0]
+    axes = [axis.stepped(size, axis.size) for axis in walk.axes]
+    short_run = inner.source == 1 and inner.size < 32
+    return not (short_run or (inner.source == -1 and size < 4) or _loop_axis(axes, size) or _stalls(axes, 0))
+
+
 def forwards(array: Array) -> tuple[slice, ...]:
     """The index that turns round each dim whose stride is negative."""
     return tuple([slice(None, None, -1 if stride < 0 else 1) for stride in array.strides])
@@ -64,51 +70,54 @@ def _method_for(shape: Ints, target_strides: Ints, source_strides: Ints, item_by
 
 def _choose(axes: Sequence[Axis], item_bytes: int) -> Method:
     inner, *outer = axes
-    run_bytes, words = inner.size * item_bytes, item_bytes in (1, 2, 4, 8)
+    run_bytes, loop = inner.size * item_bytes, _loop_axis(axes, item_bytes)
     if inner.source == inner.target == item_bytes:
         if not outer or run_bytes >= LONG_RUN_BYTES:
             return assign
-        # An item of an odd size goes through `memmove`, which takes as long as 8 words.
-        if inner.size > 5 or run_bytes in (2, 4, 8, 16) or outer[0].size < _TILE_ITEMS // 4:
+        # An item of an odd size goes through `memmove`, which takes as long as 6 words.
+        if run_bytes in _WORDS or inner.size > 5 or run_bytes > 20 or not loop:
             return _runs_as_items
     if -inner.source == inner.target == item_bytes < 3 and run_bytes >= 48:
         return _reverse_by_words if item_bytes == 1 else partial(in_blocks, item_bytes, _reverse_by_words)
-    loop, method = 0, assign
-    if inner.size <= _SHORT_LOOP and outer:
-        # The first axis that is long enough, or else the longest.
-        loop = max(range(len(axes)), key=lambda k: min(axes[k].size, _TILE_ITEMS // 4))
-        if axes[loop].size < 3 * inner.size:
-            loop = 0
-        elif loop == 1:
-            method = _by_last_index
-        elif words:
-            method = partial(_along, len(axes) - 1 - loop)
-    if words and _evicts_itself(axes, loop):
+    method: Method = partial(_by_last_indices, loop) if loop else assign
+    if item_bytes <= 8 and _stalls(axes, loop):
         # Small blocks keep the loop to 512 lines, which is all that an L1 cache may hold.
         return partial(in_blocks, max(2 * item_bytes, 4), partial(_staged, len(axes) - 1 - loop, method))
     # The source's fastest axis comes back to each line that the axes inside it have read.
     fastest = min(range(len(axes)), key=lambda k: abs(axes[k].source) or inf)
-    if method is assign and prod(axis.size for axis in axes[:fastest]) <= _CACHED_LINES:
+    if not loop and prod(axis.size for axis in axes[:fastest]) <= _CACHED_LINES:
         return assign
     return partial(in_blocks, 2 * item_bytes, method)
 
 
-def _evicts_itself(axes: Sequence[Axis], loop: int) -> bool:
-    """Whether the loop reads lines that its next pass needs again, and crowds them into a few sets of the cache.
+def _loop_axis(axes: Sequence[Axis], item_bytes: int) -> int:
+    """Which axis NumPy should loop along. Any but the first takes a pass for each index of the axes inside it."""
+    if item_bytes not in (1, 2, 4, 8):
+        return 0
 
-    Addresses 4096 bytes apart share a set, so a stride of 1024 uses 4 of the 64, and one of 4099 hardly more.
+    def extra_nanoseconds(loop: int) -> float:
+        """For each item: its share of starting the loop, and of bringing a cache line back for each pass."""
+        passes = prod(axis.size for axis in axes[:loop])
+        return 3.5 / axes[loop].size + (0.1 + passes * item_bytes / 100 if loop else 0)
+
+    return min(range(len(axes)), key=extra_nanoseconds)
+
+
+def _stalls(axes: Sequence[Axis], loop: int) -> bool:
+    """Whether the loop reads down the columns of far-apart rows, in a way that keeps it waiting for memory.
+
+    Rows a multiple of 256 bytes apart evict each other from the cache. Rows that start anywhere in a line miss one
+    at a time. Other whole numbers of lines miss together, and were faster left alone among 600 random layouts.
     """
-    size, jump = axes[loop].size, abs(axes[loop].source)
     comes_back = any(0 < abs(axis.source) < _CACHE_LINE_BYTES for axis in axes[loop + 1 :])
-    if not comes_back or size <= 32 or jump < _CACHE_LINE_BYTES:
-        return False
-    return len({step * jump // _CACHE_LINE_BYTES % _CACHE_SETS for step in range(_CACHE_SETS)}) <= _CACHE_SETS // 4
+    far_apart = any(abs(axis.source) >= 256 for axis in axes[: loop + 1])
+    return comes_back and far_apart and axes[loop].size > 8 and axes[loop].source % 256 not in (64, 128, 192)
 
 
 def _runs_as_items(target: Array, source: Array) -> None:
     """A short contiguous run is moved faster as one item."""
     size = target.shape[-1] * target.itemsize
-    run = {2: "u2", 4: "u4", 8: "u8", 16: "c16"}.get(size, f"V{size}")
+    run = _WORDS.get(size, f"V{size}")
     restride(target.view(run)[..., 0], source.view(run)[..., 0])
 
 
@@ -125,23 +134,10 @@ def _reverse_by_words(target: Array, source: Array) -> None:
         restride(target[..., whole:], source[..., whole:])
 
 
-def _by_last_index(target: Array, source: Array) -> None:
-    """Loops over a short last dim here, which gives NumPy the long one before it."""
-    for index in range(target.shape[-1]):
-        target[..., index] = source[..., index]
-
-
-def _along(dim: int, target: Array, source: Array) -> None:
-    """Makes `dim` the inner loop, a tile at a time. An assignment sorts its loops, but a ufunc takes an order."""
-    size, word = target.shape[dim], f"u{target.itemsize}"
-    whole = size - size % _TILE_ITEMS
-    for start, stop in ((0, whole), (whole, size)):
-        if start < stop:
-            tiled = *target.shape[:dim], -1, min(stop - start, _TILE_ITEMS), *target.shape[dim + 1 :]
-            order = [*range(dim + 1), *range(dim + 2, len(tiled)), dim + 1]
-            cut = *[slice(None)] * dim, slice(start, stop)
-            out, words = (side[cut].view(word).reshape(tiled).transpose(order) for side in (target, source))
-            np.positive(words, out=out, order="C")
+def _by_last_indices(dims: int, target: Array, source: Array) -> None:
+    """Loops over some short last dims here, which gives NumPy the long one before them."""
+    for index in product([...], *map(range, target.shape[-dims:])):
+        target[index] = source[index]
 
 
 def _staged(dim: int, method: Method, target: Array, source: Array) -> None:
