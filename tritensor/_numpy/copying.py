@@ -67,11 +67,8 @@ def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
         if target.size < _FEW_ITEMS:
             # These are nearly all Python, and threads would only fight over the GIL.
             move(*arrays)
-        elif size >= 2:
-            share = size if threads == 1 else size / (threads * _PIECES_PER_THREAD)
-            # Where the two sides interleave in memory, NumPy copies the whole piece aside.
-            most = 1 if np.may_share_memory(target, source) else _MOST_BLOCKS_PER_PIECE
-            for piece in blocks_of(source, item_bytes, min(ceil(share), most)):
+        elif size >= 2 and size > (times := _blocks_per_piece(size, threads, target, source)):
+            for piece in blocks_of(source, item_bytes, times):
                 yield [(move, tuple([array[piece] for array in arrays]))]
         else:
             batch.append((move, arrays))
@@ -81,6 +78,13 @@ def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
                 batch, held = [], 0
     if batch:
         yield batch
+
+
+def _blocks_per_piece(size: float, threads: int, target: Array, source: Array) -> int:
+    if np.may_share_memory(target, source):
+        # The two sides interleave, so NumPy copies the whole piece aside.
+        return 1
+    return min(ceil(size if threads == 1 else size / (threads * _PIECES_PER_THREAD)), _MOST_BLOCKS_PER_PIECE)
 
 
 def _run_batch(batch: list[Job]) -> None:
