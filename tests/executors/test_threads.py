@@ -1,5 +1,6 @@
 """The NumPy path's thread pool."""
 
+import contextvars
 import gc
 import os
 import signal
@@ -71,6 +72,24 @@ def test_pieces_are_drawn_as_needed_and_a_failure_stops_them(use_threads):
 def test_overflow_gives_no_warning_on_any_thread(use_threads):
     use_threads(3)
     assert np.isposinf(tt.copy(np.full(2**21, 1e300), dtype="float32")).all()
+
+
+def test_the_callers_error_settings_are_never_changed():
+    """Not even for a moment, since Ctrl-C may come at any."""
+    seen, marker = set(), contextvars.ContextVar("marker", default=False)
+
+    def note(frame, event, argument):
+        seen.update(np.geterr().values() if marker.get() else ())
+
+    marker.set(True)
+    with np.errstate(all="raise"):
+        sys.setprofile(note)
+        try:
+            tt.copy(np.full(9, 1e300), dtype="float32", scale=1e300)
+            tt.compare(np.full(9, np.inf), np.zeros(9))
+        finally:
+            sys.setprofile(None)
+    assert seen == {"raise"}
 
 
 def test_a_pool_threads_error_is_raised_and_no_array_is_kept(use_threads):

@@ -36,7 +36,7 @@ _MOST_BLOCKS_PER_PIECE = 32
 def move_for(walk: Walk, task: Copy) -> Move:
     """A copy on one thread, which is right for any box cut from the walk's arrays, at any alignment.
 
-    Every move but `assign` needs `np.errstate(all="ignore")` around it, which `run_moves` gives.
+    One that casts may warn of overflow, unless it is run `quietly`, as `run_moves` does.
     """
     source, target, inner = walk.source.element, walk.target.element, walk.axes[0]
     if task.work:

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from tritensor._arrays.operand import Operand
 from tritensor._executor import Executor, Extras
 from tritensor._numpy import copying
@@ -15,6 +13,7 @@ from tritensor._numpy.equal import all_equal
 from tritensor._numpy.fingerprint import add_sums
 from tritensor._numpy.regions import HostRegion, view_at
 from tritensor._numpy.swap import swap
+from tritensor._numpy.threads import quietly
 from tritensor._numpy.windows import window_jobs
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.regions import Plan
@@ -34,10 +33,8 @@ class NumpyExecutor(Executor):
         elif isinstance(plan.regions[0].task, Copy):
             copying.run_moves(job for each in regions for job in _jobs(each, arrays, extras))
         else:
-            # Overflow and NaN have defined results here, so they are no cause for a warning.
-            with np.errstate(all="ignore"):
-                for each in regions:
-                    _run_other(each, arrays[0].address, target, extras)
+            for each in regions:
+                quietly(_run_other, each, arrays[0].address, target, extras)
 
 
 @lru_cache(CACHE_SIZE)

@@ -64,8 +64,7 @@ class HostRegion(NamedTuple):
     def _extra(self, term: Term, extra: Any, box: Block, shifts: Sequence[int] = ()) -> Array:
         if term.element is None:
             assert self.task.work is not None
-            with np.errstate(over="ignore"):
-                return np.broadcast_to(np.array(extra, NUMPY_DTYPES[self.task.work.name]), self.target.box(box).shape)
+            return np.broadcast_to(np.array(extra, NUMPY_DTYPES[self.task.work.name]), self.target.box(box).shape)
         region, size = self.region, term.element.size
         items = sum(
             shift * window.extra_steps[term.extra] for shift, window in zip(shifts, region.windows, strict=False)

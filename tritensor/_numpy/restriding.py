@@ -95,10 +95,12 @@ def _loop_axis(axes: Sequence[Axis], item_bytes: int) -> int:
     if item_bytes not in (1, 2, 4, 8):
         return 0
 
+    # For each item, a pass costs its share of a NumPy call, and of bringing its cache line back.
+    each_pass = 700 / prod(axis.size for axis in axes) + item_bytes / 100
+
     def extra_nanoseconds(loop: int) -> float:
-        """For each item: its share of starting the loop, and of bringing a cache line back for each pass."""
         passes = prod(axis.size for axis in axes[:loop])
-        return 3.5 / axes[loop].size + (0.1 + passes * item_bytes / 100 if loop else 0)
+        return 3.5 / axes[loop].size + (0.1 + passes * each_pass if loop else 0)
 
     return min(range(len(axes)), key=extra_nanoseconds)
 

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from contextvars import Context
 from itertools import chain, islice
 from queue import SimpleQueue
 from threading import Lock, Thread
@@ -18,6 +19,10 @@ import numpy as np
 
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
+
+# NumPy keeps its error settings in a context variable.
+_QUIET = Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 def thread_count() -> int:
@@ -38,16 +43,26 @@ def run_pieces(
 
     `collect` gets the results one at a time and in the order of the pieces, so even a float sum is the same with any
     number of threads. Pieces are drawn as they are needed. The first exception stops the call, and no thread is
-    still at work when this returns or raises. Overflow and NaN have defined results here, and give no warning.
+    still at work when this returns or raises. Everything runs `quietly`.
     """
-    with np.errstate(all="ignore"):
-        rest = iter(pieces)
-        ahead = list(islice(rest, thread_count()))
-        if len(ahead) > 1:
-            _SharedCall(work, chain(ahead, rest), collect).run(helpers=len(ahead) - 1)
-        else:
-            for piece in chain(ahead, rest):
-                collect(work(piece))
+    quietly(_run_pieces, work, iter(pieces), collect)
+
+
+def _run_pieces(work: Callable[[Piece], Result], pieces: Iterator[Piece], collect: Callable[[Result], object]) -> None:
+    ahead = list(islice(pieces, thread_count()))
+    if len(ahead) > 1:
+        _SharedCall(work, chain(ahead, pieces), collect).run(helpers=len(ahead) - 1)
+    else:
+        for piece in chain(ahead, pieces):
+            collect(work(piece))
+
+
+def quietly(function: Callable[..., Result], *arguments: object) -> Result:
+    """Calls it with NumPy's warnings off, as overflow and NaN have defined results here.
+
+    `np.errstate` would leave them off for good if Ctrl-C came as it began or ended.
+    """
+    return _QUIET.copy().run(function, *arguments)
 
 
 def all_pieces(test: Callable[[Piece], bool], pieces: Iterable[Piece]) -> bool:
@@ -101,8 +116,7 @@ class _SharedCall(Generic[Piece, Result]):
 
     def help(self) -> None:
         try:
-            with np.errstate(all="ignore"):
-                self.take_pieces()
+            quietly(self.take_pieces)
         except BaseException as error:
             self.stopped = True
             self.errors.append(error)

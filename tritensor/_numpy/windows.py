@@ -122,6 +122,5 @@ def _move_gathered(walk: Walk, task: Copy, arrays: list[Array], samples: _Sample
     result = np.empty(gathered[0].shape, target.dtype)
     if result.size:
         flat = walk._replace(axes=(Axis(_GATHERED_ITEMS, 1, 1, (1,) * len(walk.tracks)),))
-        with np.errstate(all="ignore"):
-            _move_for(flat, task)(result.reshape(-1), *(array.reshape(-1) for array in gathered))
+        _move_for(flat, task)(result.reshape(-1), *(array.reshape(-1) for array in gathered))
         target[samples] = result
