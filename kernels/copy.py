@@ -7,6 +7,9 @@ from tritensor.kernels.lib.casts import cast, decode, encode, resolve, value_typ
 from tritensor.kernels.lib.items import store_items
 
 
+_SOME_CHOSEN, _SOME_LEFT = tl.constexpr(1), tl.constexpr(2)
+
+
 @triton.jit
 def copy(
     block: tl.tensor,
@@ -20,52 +23,69 @@ def copy(
     TARGET: tl.constexpr,
     NATIVE_FLOAT8: tl.constexpr,
     TASK: tl.constexpr,
-    ranges: tl.tuple = None,
-    fence: tl.tuple = None,
+    sample: tl.tuple = None,
 ) -> None:
     """Loads a block, casts it with any scale and bias, and stores it.
 
-    `ranges` has, for each of the region's windows, the first position that is inside the source and how many are.
+    Testing each item against a window costs more than moving it, so a block that lies wholly inside skips the tests.
     """
-    if fence is None:
-        fence = ()
-    if not TASK.chooses or _has_work(
-        block, source, target, extras, slot, ranges, fence, PATTERN, CONFIG, SOURCE, TARGET, TASK
-    ):
-        pieces, ready = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, fence), ()
-        for k in tl.static_range(len(pieces)):
-            bits, pointers, inside, tracks = pieces[k]
-            if TASK.chooses:
-                inside &= _chosen(extras, tracks, ranges, TASK)
-            ready += (
-                (pointers, _converted(bits, extras, tracks, ranges, SOURCE, TARGET, NATIVE_FLOAT8, TASK), inside),
-            )
-        # Only now, because the compiler will not move a term's load ahead of a store.
-        for k in tl.static_range(len(ready)):
-            store_items(ready[k][0], ready[k][1], ready[k][2], TARGET)
+    operands = block, source, target, extras, slot
+    if TASK.chooses:
+        found = _survey(operands, sample, PATTERN, CONFIG, SOURCE, TARGET, TASK)
+    if not TASK.chooses or found != _SOME_LEFT:
+        if TASK.windows == 0:
+            _copy_block(operands, (), (), PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK)
+        elif found == _SOME_CHOSEN if TASK.outside == "kept" else sample.is_inside:
+            # A block that is inside may still load whole words past its last item. A sample that is inside never does.
+            fence = sample.fence if TASK.outside == "kept" else ()
+            _copy_block(operands, (), fence, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK)
+        else:
+            _copy_block(operands, sample.ranges, sample.fence, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK)
 
 
 @triton.jit
-def _has_work(
-    block: tl.tensor,
-    source: tl.tensor,
-    target: tl.tensor,
-    extras: tl.tuple,
-    slot: tl.tuple,
+def _copy_block(
+    operands: tl.tuple,
     ranges: tl.tuple,
     fence: tl.tuple,
     PATTERN: tl.constexpr,
     CONFIG: tl.constexpr,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
+    NATIVE_FLOAT8: tl.constexpr,
+    TASK: tl.constexpr,
+) -> None:
+    block, source, target, extras, slot = operands
+    pieces, ready = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, fence), ()
+    for k in tl.static_range(len(pieces)):
+        bits, pointers, inside, tracks = pieces[k]
+        if TASK.chooses:
+            inside &= _chosen(extras, tracks, ranges, TASK)
+        ready += ((pointers, _converted(bits, extras, tracks, ranges, SOURCE, TARGET, NATIVE_FLOAT8, TASK), inside),)
+    # Only now, because the compiler will not move a term's load ahead of a store.
+    for k in tl.static_range(len(ready)):
+        store_items(ready[k][0], ready[k][1], ready[k][2], TARGET)
+
+
+@triton.jit
+def _survey(
+    operands: tl.tuple,
+    sample: tl.tuple,
+    PATTERN: tl.constexpr,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
     TASK: tl.constexpr,
 ) -> tl.tensor:
-    """Whether any item of the block is chosen. Only the tracks are used, so the compiler drops the pattern's loads."""
+    """Whether the block has items that are chosen, and items that are not. The compiler drops the pattern's loads."""
+    block, source, target, extras, slot = operands
+    ranges = sample.ranges if TASK.windows > 0 else ()
+    fence = sample.fence if TASK.windows > 0 else ()
     pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, fence)
-    found = tl.zeros([1], tl.uint32)
+    found = tl.zeros([1], tl.int32)
     for k in tl.static_range(len(pieces)):
-        found |= _chosen(extras, pieces[k][3], ranges, TASK).to(tl.uint32)
-    return tl.reduce_or(tl.ravel(found), 0) != 0
+        found |= tl.where(_chosen(extras, pieces[k][3], ranges, TASK), _SOME_CHOSEN, _SOME_LEFT)
+    return tl.reduce_or(tl.ravel(found), 0)
 
 
 @triton.jit
@@ -137,12 +157,12 @@ def _chosen(extras: tl.tuple, tracks: tl.tuple, ranges: tl.tuple, TASK: tl.const
 
 @triton.jit
 def _in_windows(tracks: tl.tuple, ranges: tl.tuple, TASK: tl.constexpr) -> tl.tensor:
-    WINDOWS: tl.constexpr = TASK.windows
-    inside = tl.full([], WINDOWS > 0, tl.int1)
-    for k in tl.static_range(WINDOWS):
+    """With no `ranges`, every item is inside, unless the region has no window and is all fill."""
+    inside = tl.full([], TASK.windows > 0, tl.int1)
+    for k in tl.static_range(len(ranges)):
         first, count = ranges[k]
         # As an unsigned number, a position before the first is huge, so one comparison tests both ends.
-        inside &= _unsigned(tracks[len(tracks) - WINDOWS + k] - first) < _unsigned(count)
+        inside &= _unsigned(tracks[len(tracks) - len(ranges) + k] - first) < _unsigned(count)
     return inside
 
 

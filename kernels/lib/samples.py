@@ -48,11 +48,19 @@ class PerSample(NamedTuple):
     extra_starts: Steps  # see `Region`
 
 
+class Sample(NamedTuple):
+    """Where one sample's windows lie."""
+
+    ranges: tl.tuple  # for each window, the first position that is inside the source, and how many are
+    is_inside: tl.tensor  # every position of every window is
+    fence: tl.tuple
+
+
 @triton.jit
 def enter_sample(
     block: tl.tensor, source: tl.tensor, target: tl.tensor, extras: tl.tuple, numbers: tl.tuple, GROUP: tl.constexpr
 ) -> tl.tuple:
-    """The block within its sample, the moved pointers, each window's positions that are inside, and the fence."""
+    """The block within its sample, the pointers and extras moved to that sample, and its windows."""
     fence = ()
     if len(numbers.fence) > 0:
         fence = source.to(tl.int64) + numbers.fence[0], numbers.fence[1]
@@ -66,7 +74,7 @@ def enter_sample(
         stride = numbers.batch[len(numbers.batch) - 1].stride
         source, target, extras = _moved(source, target, extras, sample, stride, GROUP)
 
-    ranges = ()
+    ranges, is_inside = (), tl.full([], True, tl.int1)
     for k in tl.static_range(len(numbers.windows)):
         start = numbers.windows[k].start
         if len(numbers.batch) > 0:
@@ -76,7 +84,8 @@ def enter_sample(
         first = _clamped(0 - start, 0, numbers.windows[k].size)
         count = _clamped(numbers.windows[k].extent - start, 0, numbers.windows[k].size) - first
         ranges += ((first.to(block.dtype), count.to(block.dtype)),)
-    return block, source, target, extras, ranges, fence
+        is_inside &= count == numbers.windows[k].size
+    return block, source, target, extras, Sample(ranges, is_inside, fence)
 
 
 @triton.jit
