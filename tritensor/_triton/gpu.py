@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 from tritensor._arrays.devices import gpu_index
 from tritensor._arrays.operand import Operand
@@ -48,9 +49,14 @@ def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[_Ready]:
 
     def loaded(launch: Launch) -> _Ready:
         compiled, (constant,) = compiled_for(launch.variant, card, device), launch.variant.constants
-        return launch.pointers, internals.launcher_for(compiled, launch.grid, index, launch.slots, constant)
+        return launch.pointers, internals.launcher_for(compiled, launch.grid, index, _plain(launch.slots), constant)
 
     # Triton loads a kernel onto the current device.
     with require("torch").cuda.device(index):
         card, chosen = internals.active_driver().get_current_target(), setting or tuning.setting_for(plan, index)
         return list(map(loaded, launches_for(plan, has_native_float8(card), chosen)))
+
+
+def _plain(nest: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Triton's launcher copies a named tuple at every call, and reads a plain one where it lies."""
+    return tuple([_plain(item) if isinstance(item, tuple) else int(item) for item in nest])
