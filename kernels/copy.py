@@ -6,7 +6,6 @@ import triton.language as tl
 from tritensor.kernels.lib.casts import cast, decode, encode, resolve, value_type
 from tritensor.kernels.lib.items import store_items
 
-
 _SOME_CHOSEN, _SOME_LEFT = tl.constexpr(1), tl.constexpr(2)
 
 

@@ -99,9 +99,7 @@ def _run(
     if len(slot.per_sample) == 0:
         KERNEL(block, source, target, extras, slot, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK)
     else:
-        block, source, target, moved, sample = enter_sample(
-            block, source, target, extras, slot.per_sample, GROUP
-        )
+        block, source, target, moved, sample = enter_sample(block, source, target, extras, slot.per_sample, GROUP)
         KERNEL(block, source, target, moved, slot, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK, sample)
 
 

@@ -13,6 +13,7 @@ from tritensor._executor import DryExecutor
 from tritensor._moves import in_memory
 from tritensor._plan import planner
 from tritensor._selection import using
+from tritensor._torch import replay
 from tritensor._triton.gpu import GpuExecutor
 from tritensor._triton.interpreter import InterpreterExecutor
 from tritensor._triton.launch import launches_for
@@ -124,7 +125,7 @@ def with_setting(path, setting):
 
 def forget_plans():
     plans = (value for name, value in vars(planner).items() if name.startswith("plan_") and name != "plan_of")
-    for cached in (in_memory._planned, *plans):
+    for cached in (in_memory.planned_for, replay._known, *plans):
         cached.cache_clear()
 
 

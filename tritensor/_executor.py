@@ -1,7 +1,7 @@
 """An executor runs plans: with NumPy, on a GPU, in Triton's interpreter, or not at all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,10 @@ class Executor(ABC):
     @abstractmethod
     def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
         """`arrays` are the sources and then the target. Everything is on one device."""
+
+    def by_address(self, plan: Plan, device: str) -> Callable[[int, int], None] | None:
+        """`run` for one source and no extras, as a function of the two addresses, if those are all that it needs."""
+        return None
 
     def allocate(self, form: Form, like: object) -> tuple[Any, Operand]:
         """A result, of the same kind as `like`."""

@@ -66,4 +66,4 @@ def test_plans_are_cached_with_a_bound():
     assert plans_of(tt.flip, x, 0)[0] is plans_of(tt.flip, x, 0)[0]
     for length in range(2, len(x)):
         plans_of(tt.flip, x[:length], 0)
-    assert in_memory._planned.cache_info().currsize == form_of.cache_info().currsize == CACHE_SIZE
+    assert in_memory.planned_for.cache_info().currsize == form_of.cache_info().currsize == CACHE_SIZE

@@ -48,7 +48,7 @@ def describe(array: object, *, allow_recorded: bool = False) -> Operand:
 
 def note_write(operand: Operand) -> None:
     if is_torch(operand.owner):
-        torch_tensors().note_write(operand.owner)
+        torch_internals().note_write(operand.owner)
 
 
 @cache

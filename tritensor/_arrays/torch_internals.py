@@ -1,6 +1,7 @@
 """Every use of torch's private API. Checked on torch 2.11 to 2.14."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,7 +21,6 @@ SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 
 # Also true in a frame that Dynamo has skipped, because it would still trace the frames below.
 dynamo_is_watching = get_eval_frame_callback
-increment_version = torch._C._increment_version
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 # Subclasses with which torch itself stands in for a plain tensor.
@@ -31,17 +31,26 @@ _STAND_INS = {
 }
 
 
+class _Thread(threading.local):
+    in_kernel = False  # of torch's, which has already seen the op and will count the write itself
+
+
+thread = _Thread()
+
+
 def must_see(values: Iterable[object]) -> bool:
     """Whether torch may need to see an op on these arguments, so that going straight to memory would be wrong."""
-    tensors = False
     for value in values:
-        if type(value) in _PLAIN:
-            if value.requires_grad and torch.is_grad_enabled():  # type: ignore[attr-defined]
-                return True
-            tensors = True
-        elif isinstance(value, torch.Tensor):
-            return True
-    return tensors and (
+        if value is not None and issubclass(type(value), torch._C.TensorBase):
+            recorded = value.requires_grad and torch.is_grad_enabled()  # type: ignore[attr-defined]
+            if recorded or type(value) not in _PLAIN or is_watched():
+                return not thread.in_kernel
+    return False
+
+
+def is_watched() -> bool:
+    """Whether a transform, a mode or a tracer other than Dynamo sees every op on every tensor."""
+    return (
         forward_ad._current_level >= 0
         or _len_torch_dispatch_stack() > 0
         # A tracer above autograd has a stack of its own, which is slow to ask, and comes with a function mode.
@@ -49,6 +58,12 @@ def must_see(values: Iterable[object]) -> bool:
         or _are_functorch_transforms_active()
         or _is_tracing()
     )
+
+
+def note_write(tensor: torch.Tensor) -> None:
+    """Lets autograd notice that a tensor it saved has changed."""
+    if not thread.in_kernel:
+        torch._C._increment_version((tensor,))
 
 
 def is_recorded(tensor: torch.Tensor) -> bool:

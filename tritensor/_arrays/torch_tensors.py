@@ -6,7 +6,7 @@ import torch
 
 from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.operand import NoMemory, Operand
-from tritensor._arrays.torch_internals import increment_version, is_recorded
+from tritensor._arrays.torch_internals import is_recorded
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS, WITH_LAZY_BITS, Element
 from tritensor._plan.forms import CACHE_SIZE, CPU, VECTOR_BYTES, Form, form_of
@@ -21,7 +21,9 @@ def describe(tensor: torch.Tensor) -> Operand:
     except RuntimeError as error:
         check_strided(tensor)
         raise NoMemory(f"this tensor has no memory of its own, as inside torch.func: {error}") from None
-    form = _form(shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg(), tensor.device, address % VECTOR_BYTES)
+    form = form_from(
+        shape, strides, tensor.dtype, tensor.is_conj(), tensor.is_neg(), tensor.device, address % VECTOR_BYTES
+    )
     needed = tensor.storage_offset() * form.element.size + form.high
     if (needed > held or not address) and form.count:
         raise (ValueError if needed > held else NoMemory)(
@@ -32,17 +34,12 @@ def describe(tensor: torch.Tensor) -> Operand:
 
 
 def allocate(form: Form, like: torch.Tensor) -> tuple[torch.Tensor, Operand]:
-    dtype = TORCH_DTYPES[form.element.name]
-    # torch takes a fifth longer over a call with a keyword.
-    if dtype is like.dtype:
-        tensor = like.new_empty_strided(form.shape, form.strides)
-    else:
-        tensor = like.new_empty_strided(form.shape, form.strides, dtype=dtype)
+    tensor = like.new_empty_strided(form.shape, form.strides, dtype=TORCH_DTYPES[form.element.name])
     return tensor, Operand(form, tensor.data_ptr(), tensor)
 
 
 @lru_cache(CACHE_SIZE)
-def _form(
+def form_from(
     shape: Ints, strides: Ints, dtype: torch.dtype, conj: bool, neg: bool, device: torch.device, phase: int
 ) -> Form:
     if device.type not in (CPU, "cuda"):
@@ -67,8 +64,3 @@ def check_not_recorded(tensor: torch.Tensor) -> None:
             f"autograd is recording a tensor of shape {tuple(tensor.shape)}, and cannot follow it through out=, NumPy "
             "or a tt.Tensor; use torch tensors and no out=, pass .detach(), or call under torch.no_grad()"
         )
-
-
-def note_write(tensor: torch.Tensor) -> None:
-    """Lets autograd notice that a tensor it saved has changed."""
-    increment_version((tensor,))

@@ -35,7 +35,6 @@ def run(
     sources: Sequence[Any],
     extras: Extras = NO_EXTRAS,
     out: Any = None,
-    note_write: bool = True,
 ) -> Any:
     """As `route.run`. It also takes operands in place of arrays, where there is an `out`."""
     arrays, forms = [], []
@@ -50,7 +49,7 @@ def run(
         extra_forms = Extras(*[_form_of_extra(extra) for extra in extras[:-1]], extras.fill)
     target = None if out is None else kind_of(type(out)).describe(out)
     try:
-        planned = _planned(check, options, extra_forms, target and target.form, *forms)
+        planned = planned_for(check, options, extra_forms, target and target.form, *forms)
     except TypeError:
         # An option that cannot be hashed deserves its own message.
         check(forms, extra_forms, target and target.form, *options)
@@ -72,8 +71,7 @@ def run(
                 plan, arrays, values = _despite_overlap(planned, arrays, extras, target)
                 break
         # First, so that autograd knows even if the write is interrupted.
-        if note_write:
-            executor.note_write(target)
+        executor.note_write(target)
     if plan.regions:
         arrays.append(target)
         executor.run(plan, arrays, values)
@@ -124,7 +122,7 @@ def as_fill(value: Any) -> complex:
 
 
 @lru_cache(CACHE_SIZE)
-def _planned(
+def planned_for(
     check: Check, options: tuple[Any, ...], extras: Extras, out: Form | None, *sources: Form
 ) -> _Planned | None:
     move = check(sources, extras, out, *options)
@@ -173,7 +171,7 @@ def _despite_overlap(
     sources, extras = inputs[: len(sources)], Extras(*inputs[len(sources) :])
     extra_forms = Extras(*[_form_of_extra(extra) for extra in extras[:-1]], extras.fill)
     forms = [source.form for source in sources]
-    again = _planned(already_checked, (planned.move,), extra_forms, target.form, *forms)
+    again = planned_for(already_checked, (planned.move,), extra_forms, target.form, *forms)
     assert again is not None
     return again.plan, sources, _extra_values(extras, forms[0].element)
 

@@ -4,9 +4,9 @@ Dynamo traces this file.
 """
 
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from tritensor._arrays import kinds
@@ -16,24 +16,25 @@ from tritensor._moves import in_memory
 from tritensor._moves.move import NO_EXTRAS, Check, Extras
 
 
-class _State(threading.local):
-    direct = False
-
-
-_state = _State()
-
-
 def run(
     check: Check, options: tuple[Any, ...], sources: Sequence[Any], extras: Extras = NO_EXTRAS, out: Any = None
 ) -> Any:
     """`options` are the op's own arguments, which go to `check`. They must be hashable, since plans are cached."""
-    if not torch_must_see((*sources, out) if extras is NO_EXTRAS else (*sources, out, *extras)):
+    x, torch = sources[0], sys.modules.get("torch")
+    if torch is None:
+        return in_memory.run(check, options, sources, extras, out)
+    if not (torch.compiler.is_dynamo_compiling() or torch_internals().dynamo_is_watching()):
+        if type(x) is torch.Tensor and extras is NO_EXTRAS and len(sources) == 1:
+            result = _replay()(check, options, x, out)
+            if result is not None:
+                return result
         try:
-            return in_memory.run(check, options, sources, extras, out, not _state.direct)
+            if not torch_internals().must_see((*sources, out) if extras is NO_EXTRAS else (*sources, out, *extras)):
+                return in_memory.run(check, options, sources, extras, out)
         except NoMemory:
             # Asking beforehand whether each tensor has memory would cost every call a tenth of its time.
             pass
-    if kinds.is_torch(sources[0]) and (out is None or kinds.is_torch(out)):
+    if kinds.is_torch(x) and (out is None or kinds.is_torch(out)):
         from tritensor._torch import calls
 
         return calls.run(check, options, sources, extras, out)
@@ -41,24 +42,28 @@ def run(
 
 
 def torch_must_see(values: Sequence[object]) -> bool:
-    """Whether autograd, a tracer or a tensor subclass may need to see a call with these arguments."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    if torch.compiler.is_dynamo_compiling():
+    """Whether autograd, a tracer or a tensor subclass may need to see a call with these torch tensors."""
+    if sys.modules["torch"].compiler.is_dynamo_compiling():
         return True
-    internals = torch_internals()
-    return bool(internals.dynamo_is_watching() or internals.must_see(values)) and not _state.direct
+    return bool(torch_internals().dynamo_is_watching() or torch_internals().must_see(values))
 
 
 @contextmanager
 def direct() -> Iterator[None]:
-    """For code inside a torch kernel, where torch has already seen the op and will count the write itself."""
-    before, _state.direct = _state.direct, True
+    """For code inside a torch kernel: calls go straight to memory, and leave version counters alone."""
+    thread = torch_internals().thread
+    before, thread.in_kernel = thread.in_kernel, True
     try:
         yield
     finally:
-        _state.direct = before
+        thread.in_kernel = before
+
+
+@cache
+def _replay() -> Callable[..., Any]:
+    from tritensor._torch.replay import replay
+
+    return replay
 
 
 @untraced

@@ -33,7 +33,8 @@ class View(NamedTuple):
 
 
 def view_at(address: int, view: View) -> Array:
-    return np.ndarray(view.shape, view.dtype, _MEMORY, address + view.start - 1, view.strides)
+    shape, dtype, start, strides = view
+    return np.ndarray(shape, dtype, _MEMORY, address + start - 1, strides)
 
 
 class HostRegion(NamedTuple):

@@ -29,11 +29,15 @@ class GpuExecutor(Executor):
         for pointers, launch in _prepared(plan, arrays[-1].form.device, self._setting):
             launch(tuple([arrays[index].address + start for index, start in pointers]), numbers)
 
+    def by_address(self, plan: Plan, device: str) -> Callable[[int, int], None] | None:
+        return _by_address(plan, device, self._setting)
+
 
 def forget_launches() -> None:
     """After the tuning file has changed."""
     tuning.forget()
     _prepared.cache_clear()
+    _by_address.cache_clear()
 
 
 @lru_cache(CACHE_SIZE)
@@ -55,6 +59,17 @@ def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[_Ready]:
     with require("torch").cuda.device(index):
         card, chosen = internals.active_driver().get_current_target(), setting or tuning.setting_for(plan, index)
         return list(map(loaded, launches_for(plan, has_native_float8(card), chosen)))
+
+
+@lru_cache(CACHE_SIZE)
+def _by_address(plan: Plan, device: str, setting: Setting | None) -> Callable[[int, int], None] | None:
+    (pointers, launch), *more = _prepared(plan, device, setting)
+    if more:
+        return None
+    if len(pointers) > 2:
+        return lambda *addresses: launch(tuple([addresses[index] + start for index, start in pointers]), ())
+    (_, source_start), (_, target_start) = pointers
+    return lambda source, target: launch((source + source_start, target + target_start), ())
 
 
 def _plain(nest: tuple[Any, ...]) -> tuple[Any, ...]:

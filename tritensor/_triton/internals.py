@@ -102,13 +102,19 @@ def launcher_for(
 ) -> Callable[[tuple[int, ...], tuple[float, ...]], None]:
     """A function of the pointers and the extras, which launches on GPU `index`, in its stream.
 
-    It is `compiled[grid]`, less the microsecond that that spends on profiler hooks when there are none.
+    It is `compiled[grid]`, less the two microseconds that that spends in Python when no profiler hook is set.
     """
     driver, hooks = active_driver(), triton.knobs.runtime
     current_device, current_stream = driver.get_current_device, driver.get_current_stream
     with _building_c():
-        hooked, run = compiled[grid], compiled.run
-    programs, function, metadata = grid[0], compiled.function, compiled.packed_metadata
+        hooked, launcher = compiled[grid], compiled.run
+    # Triton's launcher adds arguments that are the same every time, and calls C. A copy of it tells us which.
+    spy, stream_mark, seen = copy.copy(launcher), object(), list[Any]()
+    spy.launch = lambda *arguments: seen.extend(arguments)
+    spy(*grid, stream_mark, compiled.function, compiled.packed_metadata, None, None, None, (), (), slots, constant)
+    # Triton 3.6 passes the kernel's four arguments one by one, and later versions as a tuple.
+    in_c, one_by_one, place = launcher.launch, seen[-1] is constant, seen.index(stream_mark)
+    before, after = tuple(seen[:place]), tuple(seen[place + 1 : -4 if one_by_one else -1])
 
     def launch(pointers: tuple[int, ...], extras: tuple[float, ...]) -> None:
         # Triton launches on the current device, whichever one the memory is on.
@@ -118,8 +124,10 @@ def launcher_for(
         stream = current_stream(index)
         if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
             hooked(pointers, extras, slots, constant, stream=stream)
+        elif one_by_one:
+            in_c(*before, stream, *after, pointers, extras, slots, constant)
         else:
-            run(programs, 1, 1, stream, function, metadata, None, None, None, pointers, extras, slots, constant)
+            in_c(*before, stream, *after, (pointers, extras, slots, constant))
 
     return launch
 
