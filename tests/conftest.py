@@ -68,3 +68,9 @@ def path(request):
     """Runs a test on each path. "compiled" is an H100's PTX, run on the CPU by `tests.ptx`."""
     with {"interpreter": tt.interpret, "compiled": as_compiled}.get(request.param, contextlib.nullcontext)():
         yield Path(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    return request.param

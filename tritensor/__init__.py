@@ -14,11 +14,16 @@ from tritensor._moves.flip import contiguous, copy, flip, flip_
 from tritensor._moves.join import cat, stack
 from tritensor._moves.roll import roll
 from tritensor._moves.views import reshape, split, unbind
+from tritensor._optional import installed as _installed
 from tritensor._tensor import Tensor, empty, empty_like, wrap
 
 # Otherwise the first call that needs the operators registers them.
 if _sys.modules.get("torch"):
     import tritensor._torch.calls as _calls  # noqa: F401
+
+# einops has no way to ask for a backend later, and takes a few milliseconds to import.
+if _installed("einops"):
+    import tritensor._einops as _einops  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -332,7 +332,7 @@ class Tensor:
         source = self._operand()
         form = _dense_form(source.form, element, name, device)
         unchanged = (element, device) == (self._element, self.device)
-        if unchanged and not copy and (name == formats.PRESERVE or self.is_contiguous(name)):
+        if unchanged and not copy and (name == formats.PRESERVE or self.is_contiguous(memory_format)):
             return self
         check_cast(self._element, element)
         result = self._new(form)

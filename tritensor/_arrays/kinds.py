@@ -10,7 +10,7 @@ import numpy as np
 
 from tritensor._arrays import numpy_arrays, storage
 from tritensor._arrays.operand import Operand
-from tritensor._arrays.untraced import torch_internals
+from tritensor._arrays.untraced import torch_internals as torch_internals
 from tritensor._optional import require
 from tritensor._plan.forms import Form
 

@@ -15,7 +15,7 @@ from tritensor._selection import executor_for
 def equal(a: object, b: object, equal_nan: bool, bitwise: bool, out: object = None) -> Any:
     first, second = kinds.describe(a, allow_recorded=True), kinds.describe(b, allow_recorded=True)
     answer = None if out is None else kinds.describe(out)
-    check_equal(first.form, second.form, bitwise, answer and answer.form)
+    check_equal(first.form, second.form, bitwise, None if answer is None else answer.form)
     known, executor = _known_answer(first, second, equal_nan, bitwise), executor_for(first.device)
     if answer is None and known is not None:
         return known

@@ -127,7 +127,8 @@ class Crop(Rule):
         if self.starts:
             return Window(size, extent, sign * self.starts[dim])
         # A window that starts any further out is just as empty.
-        return Window(size, extent, 0, sign, *sorted((-size * sign, extent * sign)))
+        lowest, highest = sorted((-size * sign, extent * sign))
+        return Window(size, extent, 0, sign, lowest, highest)
 
 
 def _check(

@@ -150,7 +150,7 @@ def contiguous(x: Kind, memory_format: MemoryFormat = "contiguous") -> Kind:
     >>> tt.contiguous(x) is x, tt.contiguous(x.T).strides
     (True, (2, 1))
     """
-    return route.run(_check_contiguous, (memory_format,), (x,))  # type: ignore[no-any-return]
+    return route.run(_check_contiguous, (memory_format,), (x,))  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)

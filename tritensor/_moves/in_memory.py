@@ -1,6 +1,6 @@
 """Running a move on arrays that have memory. All that depends on their forms alone is one cached look-up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from numbers import Complex, Integral, Real
 from typing import Any, NamedTuple
@@ -12,12 +12,13 @@ from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._arrays.kinds import kind_of
 from tritensor._arrays.operand import Operand
 from tritensor._moves import planner
-from tritensor._moves.move import NO_EXTRAS, Check, Extras, Move, as_number
+from tritensor._moves.move import NO_EXTRAS, ROLES, Check, Extras, Move, as_number
 from tritensor._numpy.casts import cast, resolve
 from tritensor._plan.elements import ELEMENTS, Element
 from tritensor._plan.forms import CACHE_SIZE, VECTOR_BYTES, Form, form_of
 from tritensor._plan.regions import Plan
 from tritensor._selection import executor_for
+from tritensor._types import Array
 
 _KINDS_OF_NUMBER = (Integral | np.bool_, int), (Real, float), (Complex, complex), (np.generic, float)
 
@@ -35,7 +36,7 @@ def run(
     sources: Sequence[Any],
     extras: Extras = NO_EXTRAS,
     out: Any = None,
-) -> Any:
+) -> Array:
     """As `route.run`. It also takes operands in place of arrays, where there is an `out`."""
     arrays, forms = [], []
     for source in sources:
@@ -45,8 +46,7 @@ def run(
     extra_forms = extras
     if extras is not NO_EXTRAS:
         extras = described(extras, lambda array: kind_of(type(array)).describe(array))
-        # A term's value is no part of the plan.
-        extra_forms = Extras(*[_form_of_extra(extra) for extra in extras[:-1]], extras.fill)
+        extra_forms = extras.map(_form_of_extra)
     target = None if out is None else kind_of(type(out)).describe(out)
     try:
         planned = planned_for(check, options, extra_forms, target and target.form, *forms)
@@ -55,7 +55,7 @@ def run(
         check(forms, extra_forms, target and target.form, *options)
         raise
     if planned is None:
-        return sources[0]
+        return sources[0]  # type: ignore[no-any-return]
 
     plan, executor = planned.plan, executor_for(forms[0].device)
     values = () if extras is NO_EXTRAS else _extra_values(extras, forms[0].element)
@@ -66,8 +66,8 @@ def run(
     else:
         if not target.writable:
             check_writable(target)
-        for operand in (*arrays, *values):
-            if type(operand) is Operand and operand.may_overlap(target):
+        for each in (*arrays, *values):
+            if type(each) is Operand and each.may_overlap(target):
                 plan, arrays, values = _despite_overlap(planned, arrays, extras, target)
                 break
         # First, so that autograd knows even if the write is interrupted.
@@ -78,7 +78,7 @@ def run(
     if target.owner is not out and isinstance(out, np.ndarray):
         # It has foreign byte order, say, and the operand is a copy.
         out[...] = target.owner
-    return out
+    return out  # type: ignore[no-any-return]
 
 
 def check_writable(target: Operand) -> None:
@@ -95,24 +95,21 @@ def packed(source: Operand) -> Operand:
     return copy
 
 
-def described(extras: Extras, describe: Any) -> Extras:
+def described(extras: Extras, describe: Callable[[Any], object]) -> Extras:
     """With its numbers as Python's own, and each array as `describe` gives it."""
 
-    def extra(name: str, value: Any) -> Any:
-        if value is None or type(value) is Operand or (type(value) is float and name in ("scale", "bias")):
-            return value
-        if kinds.is_array(value):
+    def one(role: str, value: object) -> object:
+        if kinds.is_array(value) or isinstance(value, Operand):
             return describe(value)
-        if name in ("scale", "bias"):
-            return as_number(name, value)
-        role = "samples" if name == "samples" else "lengths"
-        raise TypeError(f"{role} must be an array, not {type(value).__name__}; use torch.tensor or np.asarray")
+        if role in ("scale", "bias"):
+            return value if type(value) is float else as_number(role, value)
+        name = "lengths" if role == "starts" else role
+        raise TypeError(f"{name} must be an array, not {type(value).__name__}; use torch.tensor or np.asarray")
 
-    arrays = [extra(name, value) for name, value in zip(Extras._fields[:-1], extras[:-1], strict=True)]
-    return Extras(*arrays, None if extras.fill is None else as_fill(extras.fill))
+    return extras.map(one)._replace(fill=None if extras.fill is None else _as_fill(extras.fill))
 
 
-def as_fill(value: Any) -> complex:
+def _as_fill(value: Any) -> complex:
     if type(value) in (int, float, complex):
         return value  # type: ignore[no-any-return]
     for kind, plain in _KINDS_OF_NUMBER:
@@ -135,8 +132,9 @@ def planned_for(
     return _Planned(move, result, plan, None if out is None else planner.plan_in_place(move, sources, extras, out))
 
 
-def _form_of_extra(extra: Operand | float | None) -> Form | float | None:
-    return extra.form if isinstance(extra, Operand) else None if extra is None else 0.0
+def _form_of_extra(role: str, extra: Operand | float) -> Form | float:
+    """A term's value is no part of the plan."""
+    return extra.form if isinstance(extra, Operand) else 0.0
 
 
 def _extra_values(extras: Extras, source: Element) -> tuple[Operand | float | int, ...]:
@@ -165,11 +163,11 @@ def _despite_overlap(
     inputs = [*sources, *extras]
     for place, operand in enumerate(inputs):
         if isinstance(operand, Operand) and operand.may_overlap(target):
-            role = place if place < len(sources) else Extras._fields[place - len(sources)]
+            role = place if place < len(sources) else ROLES[place - len(sources)]
             if not planner.reads_where_it_writes(planned.plan, role, operand.address - target.address):
                 inputs[place] = packed(operand)
     sources, extras = inputs[: len(sources)], Extras(*inputs[len(sources) :])
-    extra_forms = Extras(*[_form_of_extra(extra) for extra in extras[:-1]], extras.fill)
+    extra_forms = extras.map(_form_of_extra)
     forms = [source.form for source in sources]
     again = planned_for(already_checked, (planned.move,), extra_forms, target.form, *forms)
     assert again is not None

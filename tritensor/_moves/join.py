@@ -34,15 +34,6 @@ def cat(
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
-    out: None = None,
-) -> Array: ...
-@overload
-def cat(
-    arrays: Sequence[Array],
-    dim: SupportsIndex = 0,
-    *,
-    dtype: DType | None = None,
-    memory_format: MemoryFormat = "preserve",
     out: Out,
 ) -> Out: ...
 @fx_leaf
@@ -72,15 +63,6 @@ def stack(
     memory_format: MemoryFormat = "preserve",
     out: None = None,
 ) -> Kind: ...
-@overload
-def stack(
-    arrays: Sequence[Array],
-    dim: SupportsIndex = 0,
-    *,
-    dtype: DType | None = None,
-    memory_format: MemoryFormat = "preserve",
-    out: None = None,
-) -> Array: ...
 @overload
 def stack(
     arrays: Sequence[Array],

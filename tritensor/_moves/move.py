@@ -82,7 +82,15 @@ class Extras(NamedTuple):
     starts: Any = None  # the per-sample values of overhangs: a crop's starts, or lengths
     fill: Any = None
 
+    def map(self, function: Callable[[str, Any], object]) -> "Extras":
+        """With each one that is given and may be an array replaced by `function(role, value)`."""
+        scale, bias, samples, starts = [
+            None if x is None else function(role, x) for role, x in zip(ROLES, self[:-1], strict=True)
+        ]
+        return Extras(scale, bias, samples, starts, self.fill)
 
+
+ROLES = "scale", "bias", "samples", "starts"
 NO_EXTRAS = Extras()
 
 

@@ -6,7 +6,7 @@ from math import gcd
 
 from tritensor._layout import views
 from tritensor._layout.layout import Ints, Layout
-from tritensor._moves.move import Box, Extras, Move
+from tritensor._moves.move import ROLES, Box, Extras, Move
 from tritensor._plan.elements import WORDS, working_float
 from tritensor._plan.forms import VECTOR_BYTES, Form
 from tritensor._plan.regions import Plan, Region, plan_of
@@ -104,7 +104,7 @@ def _region(move: Move, box: Box, terms: dict[str, Layout], arrays: Sequence[For
     # A box that is only filled reads nothing, but its walk needs a source all the same.
     index = -1 if box.source is None else box.source
     source, target, shape = arrays[index], arrays[-1], box.write.shape
-    given = {role: extra for role, extra in zip(Extras._fields[:-1], extras, strict=False) if extra is not None}
+    given = {role: extra for role, extra in zip(ROLES, extras, strict=False) if extra is not None}
     # Per-sample values vary along dim 0 and, under `vmap`, along further leading dims.
     batch_rank = len(extras.starts.shape) - box.has_columns if extras.starts else 0
     seen = dict(terms)
@@ -150,7 +150,8 @@ def _region(move: Move, box: Box, terms: dict[str, Layout], arrays: Sequence[For
         )
         for place, (role, extra) in enumerate(given.items())
     }
-    task = Copy(*map(found.get, Extras._fields[:-1]), extras.fill is not None, None, box.wanted, len(windows))  # type: ignore[arg-type, call-arg]
+    scale, bias, samples, starts = map(found.get, ROLES)
+    task = Copy(scale, bias, samples, starts, extras.fill is not None, wanted=box.wanted, windows=len(windows))
     if task.terms:
         task = replace(task, work=working_float(source.element, target.element))
     if task.takes_fill and (windows or box.source is None):

@@ -14,22 +14,22 @@ from tritensor._arrays.operand import NoMemory
 from tritensor._arrays.untraced import torch_internals, untraced
 from tritensor._moves import in_memory
 from tritensor._moves.move import NO_EXTRAS, Check, Extras
+from tritensor._types import Array
 
 
 def run(
     check: Check, options: tuple[Any, ...], sources: Sequence[Any], extras: Extras = NO_EXTRAS, out: Any = None
-) -> Any:
+) -> Array:
     """`options` are the op's own arguments, which go to `check`. They must be hashable, since plans are cached."""
     x, torch = sources[0], sys.modules.get("torch")
     if torch is None:
         return in_memory.run(check, options, sources, extras, out)
     if not (torch.compiler.is_dynamo_compiling() or torch_internals().dynamo_is_watching()):
-        if type(x) is torch.Tensor and extras is NO_EXTRAS and len(sources) == 1:
-            result = _replay()(check, options, x, out)
-            if result is not None:
-                return result
+        alone = extras is NO_EXTRAS and len(sources) == 1
+        if alone and type(x) is torch.Tensor and (result := _replay()(check, options, x, out)) is not None:
+            return result
         try:
-            if not torch_internals().must_see((*sources, out) if extras is NO_EXTRAS else (*sources, out, *extras)):
+            if not torch_internals().must_see((x, out) if alone else (*sources, out, *extras)):
                 return in_memory.run(check, options, sources, extras, out)
         except NoMemory:
             # Asking beforehand whether each tensor has memory would cost every call a tenth of its time.
@@ -60,14 +60,14 @@ def direct() -> Iterator[None]:
 
 
 @cache
-def _replay() -> Callable[..., Any]:
+def _replay() -> Callable[..., Array | None]:
     from tritensor._torch.replay import replay
 
     return replay
 
 
 @untraced
-def _beside_torch(check: Check, options: tuple[Any, ...], sources: Sequence[Any], extras: Extras, out: Any) -> Any:
+def _beside_torch(check: Check, options: tuple[Any, ...], sources: Sequence[Any], extras: Extras, out: Any) -> Array:
     """An operator gives a torch tensor and writes only to one, so autograd cannot follow this call."""
     for value in (*sources, *extras, out):
         if kinds.is_torch(value):

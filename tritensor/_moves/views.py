@@ -26,14 +26,14 @@ def split(x: Kind, sizes: IntsLike, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
     (array([0, 1]), array([2, 3]), array([4]))
     """
     dim, length = _dim_and_length(x, dim)
-    given = as_ints(sizes, "sizes")
-    if isinstance(sizes, tuple | list) or getattr(sizes, "ndim", 0) or len(given) != 1:
+    given: Ints = as_ints(sizes, "sizes")
+    if isinstance(sizes, tuple | list) or getattr(sizes, "ndim", 0) > 0 or len(given) != 1:
         if any(size < 0 for size in given) or sum(given) != length:
             raise ValueError(f"sizes {given} must be 0 or more, and add up to {length}, the size of dim {dim}")
     elif given[0] < 0 or (given[0] == 0 and length > 0):
         raise ValueError(f"cannot split a dim of size {length} into parts of size {given[0]}")
     else:
-        whole = (length - 1) // given[0] if length > 0 else 0
+        whole: int = (length - 1) // given[0] if length > 0 else 0
         given = (*[given[0]] * whole, length - whole * given[0])
     return _parts(x, dim, given, False)
 

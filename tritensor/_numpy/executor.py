@@ -44,7 +44,7 @@ def _prepared(plan: Plan) -> tuple[list[HostRegion], bool]:
         each.move is copying.assign and each.source.dtype == each.target.dtype and not each.region.task.extras
         for each in regions
     )
-    return regions, plain and plan.traffic < _FEW_BYTES
+    return regions, plain and isinstance(plan.regions[0].task, Copy) and plan.traffic < _FEW_BYTES
 
 
 def _jobs(each: HostRegion, arrays: Sequence[Operand], extras: Extras) -> Iterator[copying.Job]:

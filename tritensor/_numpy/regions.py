@@ -16,7 +16,7 @@ from tritensor._plan.tasks import Copy, Term
 
 # All of memory as one buffer. A view made from it costs a tenth of one made through `__array_interface__`.
 # It keeps nothing alive, so it must not outlast the call whose operands it describes.
-_MEMORY = (ctypes.c_char * (sys.maxsize - 1)).from_address(1)
+_MEMORY: Any = (ctypes.c_char * (sys.maxsize - 1)).from_address(1)
 
 
 class View(NamedTuple):
@@ -41,13 +41,13 @@ class HostRegion(NamedTuple):
     region: Region
     source: View
     target: View
-    move: copying.Move | None
+    move: copying.Move
 
     @classmethod
     def of(cls, region: Region) -> "HostRegion":
         source = _view(region, 0, [axis.source for axis in region.batch])
         target = _view(region, 1, [axis.target for axis in region.batch])
-        move = copying.move_for(region.walk, region.task) if isinstance(region.task, Copy) else None
+        move = copying.move_for(region.walk, region.task) if isinstance(region.task, Copy) else copying.assign
         return cls(region, source, target, move)
 
     @property

@@ -62,7 +62,7 @@ def run(check: Check, options: tuple[Any, ...], sources: Sequence[Any], extras: 
     x, forms = tensors[0], [form_of(tensor) for tensor in tensors]
     extras = extras._replace(scale=_unless_symbolic(extras.scale, x), bias=_unless_symbolic(extras.bias, x))
     extras = in_memory.described(extras, _as_tensor)
-    extra_forms = Extras(*[form_of(extra) if isinstance(extra, Tensor) else extra for extra in extras])
+    extra_forms = extras.map(lambda role, extra: form_of(extra) if isinstance(extra, Tensor) else extra)
     move = check(forms, extra_forms, None if out is None else form_of(out), *options)
     if move is None:
         # It is in that format already. `torch.jit.trace` must still record a call, for inputs that will not be.

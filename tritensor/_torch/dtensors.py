@@ -37,9 +37,7 @@ def run(move: Move, sources: Sequence[Any], extras: Extras, out: Any = None) -> 
         if move.in_place and x.requires_grad and torch.is_grad_enabled():
             return out.copy_(run(move, sources, extras))  # type: ignore[no-any-return]
     # Terms line up with the last dims of the result, and per-sample values with the first.
-    terms = [_shard_beside(x, term, move.shape, False) for term in (extras.scale, extras.bias)]
-    per_sample = [_shard_beside(x, values, move.shape, True) for values in (extras.samples, extras.starts)]
-    local_extras = Extras(*terms, *per_sample, extras.fill)  # type: ignore[call-arg]
+    local_extras = extras.map(lambda role, extra: _shard_beside(x, extra, role in ("samples", "starts")))
     if out is not None:
         # A DTensor's version is counted apart from its shard's.
         if not torch.compiler.is_compiling():
@@ -119,7 +117,7 @@ def _shard(x: Any) -> Any:
     return x.to_local(grad_placements=[Replicate() if place.is_partial() else place for place in x.placements])
 
 
-def _shard_beside(x: Any, extra: Any, shape: Ints, leading: bool) -> Any:
+def _shard_beside(x: Any, extra: Any, leading: bool) -> Any:
     """What this rank's shard needs of an extra. A plain tensor counts as replicated."""
     if not isinstance(extra, Tensor):
         return extra

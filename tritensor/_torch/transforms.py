@@ -11,7 +11,7 @@ from tritensor._arrays.dtypes import as_element
 from tritensor._layout.formats import stride_order
 from tritensor._layout.layout import Ints
 from tritensor._moves import in_memory
-from tritensor._moves.move import Extras, Move, Rule
+from tritensor._moves.move import ROLES, Extras, Move, Rule
 from tritensor._plan.elements import working_float
 from tritensor._torch import operators
 from tritensor._torch.operators import LIBRARY, apply, unpacked
@@ -43,11 +43,11 @@ class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
         return below(x, *arguments)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
         x, scale, samples, starts = ctx.saved_tensors
         rule, follows = ctx.move.rule, ctx.move.terms_follow_source
         back, places = rule.backward(ctx.x_shape), {"samples": samples, "starts": starts}
-        zero, found = None if ctx.fill is None else 0, [None] * len(ctx.needs_input_grad)
+        zero, found = None if ctx.fill is None else 0, list[Tensor | None]([None] * len(ctx.needs_input_grad))
         if gradient is None:
             return tuple(found)
 
@@ -84,7 +84,7 @@ class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
         result, zero = getattr(torch, element.name), None if ctx.fill is None else 0
         dtype = result if of_scale is None and of_bias is None else ctx.work
 
-        def carried(source: Tensor, scale: object = None, fill: complex | None = zero) -> Tensor:
+        def carried(source: Any, scale: object = None, fill: complex | None = zero) -> Tensor:
             return moved(rule, source, dtype, order, follows, scale=scale, samples=samples, starts=starts, fill=fill)
 
         # An outer level of torch.func differentiates these tangents in turn.
@@ -111,7 +111,8 @@ class Joined(torch_internals.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         """Views of the gradient, after one cast for each dtype among the parts."""
-        (dim,), spans, found = ctx.move.rule.dims, ctx.move.rule.spans(ctx.shapes), [None] * len(ctx.shapes)
+        (dim,), spans = ctx.move.rule.dims, ctx.move.rule.spans(ctx.shapes)
+        found: list[Tensor | None] = [None] * len(spans)
         needed = [place for place, needs in enumerate(ctx.needs_input_grad[2:]) if needs]
         for dtype in dict.fromkeys(ctx.dtypes[place] for place in needed):
             places = [place for place in needed if ctx.dtypes[place] == dtype]
@@ -212,7 +213,7 @@ def _vmap(
     # Dims that a broadcast adds go between the batch and the rest.
     added = 0 if shape is None else len(shape) + 1 - len(move.shape)
     rank, changed = len(move.shape) + added, {}
-    for role, dim in zip(Extras._fields, batch_dims[1:5], strict=False):
+    for role, dim in zip(ROLES, batch_dims[1:5], strict=False):
         extra = getattr(extras, role)
         if role in ("samples", "starts") and extra is not None:
             changed[role] = batched(extra, dim, added)

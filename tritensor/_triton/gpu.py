@@ -42,7 +42,7 @@ def forget_launches() -> None:
 
 @lru_cache(CACHE_SIZE)
 def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[_Ready]:
-    """All that is the same from call to call. Every launch is compiled before any is made, so a failure writes nothing."""
+    """All that is the same from call to call. Every launch is compiled first, so that a failure writes nothing."""
     for region in plan.regions:
         for side in (region.walk.source, region.walk.target, *region.walk.tracks):
             if side.phase % side.element.size:

@@ -71,7 +71,7 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
 
 @contextmanager
 def _functions_named_by_nesting() -> Iterator[None]:
-    """Triton 3.6 names a function by its flattened arguments, so `f(((), (x,)))` would get the code of `f(((x,), ()))`."""
+    """Triton 3.6 names a function by its flattened arguments, so `f((), (x,))` would get the code of `f((x,), ())`."""
     if "constants" not in inspect.signature(code_generator.mangle_fn).parameters:
         yield
         return

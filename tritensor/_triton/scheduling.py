@@ -47,7 +47,7 @@ def _bytes_visited(plan: Plan) -> int:
 def _by_target_phase(region: Region) -> Iterator[Region]:
     """Patterns must know where the target's vectors begin, which can differ from sample to sample.
 
-    Samples of 1,000 bytes begin 0, 8, 0, 8, ... bytes into a vector, so the even ones and the odd ones each get a region.
+    Samples of 1,000 bytes begin 0, 8, 0, 8, ... bytes into a vector, so even and odd ones get a region each.
     """
     counts = [VECTOR_BYTES // gcd(VECTOR_BYTES, axis.target) for axis in region.batch]
     for firsts in product(*(range(min(count, axis.size)) for count, axis in zip(counts, region.batch, strict=True))):
