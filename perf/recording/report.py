@@ -86,5 +86,5 @@ def _summary(entries: list[Entry], min_bytes: int) -> list[str]:
     elif shares[dense] + shares[OWN_CALL] == total:
         gain = "There is nothing to gain."
     else:
-        gain = "There is nothing to gain with `tritensor run`. Calling tritensor yourself may help with what stays."
+        gain = "There is nothing to gain with `tritensor run` at these sizes. Calling tritensor yourself may help."
     return [*lines, gain]
