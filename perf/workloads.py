@@ -18,7 +18,7 @@ from tritensor.perf.schema import FieldError, Workload
 FORMAT_VERSION = 2
 MOST_FILE_BYTES = 8 * 2**20
 _LONGEST_MESSAGE = 600
-GROUPS = ("basic", "real", "small", "equal", "fused", "compare")
+GROUPS = ("basic", "real", "small", "equal", "fused", "compare", "models")
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from tritensor._numpy.executor import NumpyExecutor
 from tritensor.perf import eager
+from tritensor.perf.peers import peer_call
+from tritensor.perf.recording import rows
+from tritensor.perf.trials import HostTrial, TorchTrial
 from tritensor.perf.workloads import select
 
 GRID = {"shape": [2, 3]}
@@ -59,6 +63,23 @@ def test_the_eager_chain(library, fields, options, expected):
     options = {name: library.asarray(x) if isinstance(x, np.ndarray) else x for name, x in options.items()}
     assert eager.chain(case, library, inputs, options).tolist() == expected
     assert case.shape == np.shape(expected)
+
+
+@pytest.mark.parametrize("name", BY_HAND)
+def test_each_is_checked_and_has_its_peers(name):
+    case = select(row_of(BY_HAND[name][0]))[0].case()
+    assert select({"name": "again", **rows.row_of(case)})[0].case() == case
+    for trial in (TorchTrial(case, "cpu"), HostTrial(case)):
+        assert trial.check()
+    for peer in ("numpy", "torch"):
+        assert peer_call(peer, trial)().tolist() == trial.expected.tolist()
+
+
+@pytest.mark.parametrize("name", ["cat", "stack", "roll", "random crops", "lengths", "backwards out"])
+def test_a_wrong_move_fails_the_check(name, monkeypatch):
+    trial = HostTrial(select(row_of(BY_HAND[name][0]))[0].case())
+    monkeypatch.setattr(NumpyExecutor, "run", lambda *arguments: None)
+    assert not trial.check()
 
 
 @pytest.mark.parametrize(

@@ -81,8 +81,7 @@ def test_a_saved_file_is_checked_and_timed(tmp_path):
     recording.save(tmp_path / "mine.json")
     assert json.loads((tmp_path / "mine.json").read_text()) == {"version": 2, "workloads": recording.workloads}
     records = perf.sweep(tmp_path / "mine.json", device="cpu", peers=())
-    assert len(records) == len(MOVES) + 1
-    assert {record["error"] for record in records if record["op"] in ("copy", "equal")} == {None}
+    assert [record["error"] for record in records] == [None] * (len(MOVES) + 1)
     totals = [record["bytes"] * row["calls"] for record, row in zip(records, recording.workloads, strict=True)]
     assert totals == sorted(totals, reverse=True)
 

@@ -16,6 +16,7 @@ from tests.marks import matrix
 from tritensor import perf
 from tritensor._numpy import executor
 from tritensor.perf import clocks, machines, memory, plots, sweeping, tables
+from tritensor.perf.cases import MOVES
 from tritensor.perf.cli import main
 from tritensor.perf.peers import peer_call
 from tritensor.perf.trials import TorchTrial
@@ -80,7 +81,7 @@ def test_the_gpus_trial_on_each_path(path, workload):
     assert trial.check()
     assert trial.check(), "the check must leave the arrays as it found them"
     theirs = peer_call("torch", trial)()
-    if workload.op in ("copy", "flip_"):
+    if workload.op in (*MOVES, "flip_"):
         assert tt.equal(theirs, trial.expected)
     elif workload.op != "fingerprint":
         assert theirs is (workload.op != "unequal")

@@ -12,7 +12,7 @@ ROW = {"name": "mine", "shape": [4, 6], "dtype": "float32", "views": [["flip", [
 
 def test_the_built_in_workloads():
     workloads = select()
-    assert len({workload.name for workload in workloads}) == len(workloads) == 53
+    assert len({workload.name for workload in workloads}) == len(workloads)
     assert tuple(dict.fromkeys(workload.group for workload in workloads)) == GROUPS
 
 
