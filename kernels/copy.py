@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tritensor.kernels.lib.casts import cast, decode, encode, resolve, value_type
 from tritensor.kernels.lib.items import store_items
+from tritensor.kernels.lib.lanes import or_into
 
 _SOME_CHOSEN, _SOME_LEFT = tl.constexpr(1), tl.constexpr(2)
 
@@ -83,7 +84,8 @@ def _survey(
     pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, fence)
     found = tl.zeros([1], tl.int32)
     for k in tl.static_range(len(pieces)):
-        found |= tl.where(_chosen(extras, pieces[k][3], ranges, TASK), _SOME_CHOSEN, _SOME_LEFT)
+        kinds = tl.where(_chosen(extras, pieces[k][3], ranges, TASK), _SOME_CHOSEN, _SOME_LEFT)
+        found = or_into(found, kinds, CONFIG.lanes)
     return tl.reduce_or(tl.ravel(found), 0)
 
 

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from tritensor.kernels.lib.casts import cast, resolve, split_complex, value_type
 from tritensor.kernels.lib.items import load_items
+from tritensor.kernels.lib.lanes import or_into
 from tritensor.kernels.lib.registers import nonzero_fields
 
 
@@ -44,7 +45,7 @@ def equal(
             if not TASK.packed:
                 # Masked lanes hold zeros, which a lazy neg bit could tell apart.
                 words = tl.where(inside, words, 0)
-            found |= words
+            found = or_into(found, words, CONFIG.lanes)
         found = tl.reduce_or(found, None)
         block += slot.programs
     tl.store(flag, 0, found != 0)

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from math import inf
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from tritensor._layout.layout import Ints
 from tritensor._plan.tasks import Compare, Fingerprint, Task, moves_words
 from tritensor._plan.walk import VECTOR_BYTES, Side, Walk
+from tritensor.kernels.costs import LINE_BYTES
 
 if TYPE_CHECKING:
     from triton import JITFunction
@@ -19,7 +21,6 @@ Item = TypeVar("Item")
 
 # These figures are estimates from how an H100 works. None has been timed on a GPU.
 MULTIPROCESSORS = 132
-LINE_BYTES = 128
 # Bytes read plus written by one block: four 16-byte vectors a thread each way.
 _BLOCK_TRAFFIC = 16384
 # Below this a call is bound by the host, and a closer fit is not worth another compilation.
@@ -68,6 +69,7 @@ class Problem(NamedTuple):
     indexer: "Indexer"
     large: bool  # the whole call is, of which this walk may be a part
     alone: bool = True  # otherwise other walks should share its configuration, so a close fit does not pay
+    to_beat: float = inf  # the strain of the best schedule so far, which spares a search that cannot do better
 
     @property
     def words(self) -> bool:
@@ -123,6 +125,7 @@ class Problem(NamedTuple):
         reason: str,
         geometry: Nest,
         blocks: int,
+        strain: float = 0,
         source: Side | None = None,
         target: Side | None = None,
         vectors: tuple[int, int] = (1, 1),
@@ -130,7 +133,7 @@ class Problem(NamedTuple):
         """Each pointer starts where the walk does, unless another start is given."""
         walk = self.walk
         sides = source or walk.source, target or walk.target
-        return Schedule(config, reason, geometry, blocks, *sides, vectors, walk.origins, self.indexer.bits)
+        return Schedule(config, reason, geometry, blocks, *sides, vectors, walk.origins, self.indexer.bits, strain)
 
 
 class Schedule(NamedTuple):
@@ -145,6 +148,7 @@ class Schedule(NamedTuple):
     vectors: tuple[int, int]  # each pointer is aligned to this many of its items
     origins: Ints  # where each track starts
     bits: int  # the width of every run-time integer
+    strain: float  # an estimate of its cost, which is about 1 at the edge of a cliff
 
     @property
     def kernel(self) -> "JITFunction":

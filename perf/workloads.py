@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tritensor._files import TooLarge, read_at_most
+from tritensor.perf import random_layouts
 from tritensor.perf.schema import FieldError, Workload
 
 FORMAT_VERSION = 2
@@ -24,9 +25,9 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def select(sources: Source | Iterable[Source] | None = None, *, group: str = "", name: str = "") -> list[Workload]:
-    """Each source is a built-in group or name, a workload file, or a row. None means every built-in workload."""
+    """Each source is a built-in group or name, a workload file, or a row. None means all but `random`."""
     if sources is None:
-        found = _built_in()
+        found = select(group) if group == random_layouts.GROUP else _built_in()
     else:
         listed = [sources] if isinstance(sources, str | os.PathLike | Mapping) else sources
         try:
@@ -88,9 +89,12 @@ def _built_in() -> list[Workload]:
 def _from_source(source: Any, place: int) -> list[Workload]:
     if not isinstance(source, str | os.PathLike):
         return [_parse(source, f"row {place}")]
+    if source == random_layouts.GROUP:
+        return select(random_layouts.random_layouts())
     known = [workload for workload in _built_in() if source in (workload.group, workload.name)]
     if isinstance(source, str) and not known and not os.path.exists(source):
-        raise ValueError(f"{source!r} is not a file, a built-in workload, or one of the groups {', '.join(GROUPS)}")
+        groups = ", ".join((*GROUPS, random_layouts.GROUP))
+        raise ValueError(f"{source!r} is not a file, a built-in workload, or one of the groups {groups}")
     return known or read_file(Path(source))
 
 

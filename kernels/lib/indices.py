@@ -48,6 +48,11 @@ class Locator(NamedTuple):
     first: Strides
     carries: tuple[Carry, ...]
 
+    def padded(self, rank: int) -> "Locator":
+        """With axes that do nothing added, up to this rank."""
+        idle = Carry(0, 0, Strides(0, 0, ((),) * len(self.first.steps)))
+        return self._replace(carries=self.carries + (idle,) * (rank - 1 - len(self.carries)))
+
 
 class Indexer(NamedTuple):
     bits: int
@@ -56,24 +61,25 @@ class Indexer(NamedTuple):
     def divisor(self, size: int) -> Divisor:
         shift = (size - 1).bit_length()
         magic = -(-(1 << (self.bits - 1 + shift)) // size)
-        return Divisor(size, self._signed(magic), shift)
+        return Divisor(size, self.signed(magic), shift)
 
     def locator(self, axes: Sequence[Axis]) -> Locator:
         axes, carries = axes or [Axis(1, 0, 0, (0,) * self.tracks)], []
         for before, axis in pairwise(axes):
-            adds = self._strides(*(a - before.size * b for a, b in zip(axis.strides, before.strides, strict=True)))
+            source, target, *tracks = (a - before.size * b for a, b in zip(axis.strides, before.strides, strict=True))
+            adds = self.strides(Axis(1, source, target, tuple(tracks)))
             # Sizes here are 2 or more, so the doubling can come out of the shift.
             _, magic, shift = self.divisor(before.size)
             carries.append(Carry(magic, shift - 1, adds))
-        return Locator(self._strides(*axes[0].strides), tuple(carries))
+        return Locator(self.strides(axes[0]), tuple(carries))
 
     def steps(self, strides: Sequence[int]) -> Steps:
-        return tuple((self._signed(stride),) if stride else () for stride in strides)
+        return tuple((self.signed(stride),) if stride else () for stride in strides)
 
-    def _strides(self, source: int, target: int, *tracks: int) -> Strides:
-        return Strides(self._signed(source), self._signed(target), self.steps(tracks))
+    def strides(self, axis: Axis) -> Strides:
+        return Strides(self.signed(axis.source), self.signed(axis.target), self.steps(axis.tracks))
 
-    def _signed(self, number: int) -> int:
+    def signed(self, number: int) -> int:
         """Kernels wrap around, so a term may overflow as long as the sum fits."""
         half = 1 << (self.bits - 1)
         return (number + half) % (2 * half) - half

@@ -72,6 +72,15 @@ def reverse_word(word: tl.tensor, ITEMS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def joined(items: tl.tuple) -> tl.tensor:
+    """One, two or four items as a 4-byte word."""
+    word = items[0].to(tl.uint32)
+    for k in tl.static_range(1, len(items)):
+        word |= items[k].to(tl.uint32) << k * 32 // len(items)
+    return word
+
+
+@triton.jit
 def unpack_words(words: tl.tensor, ITEM: tl.constexpr) -> tl.tensor:
     """A [lanes, n] block of 4-byte words as the items in them."""
     if ITEM.size < 4:

@@ -11,7 +11,7 @@ and their offsets on each track. The task's kernel then stores there, or loads a
 integers of their own size, and a pattern never knows what they mean.
 
 - A pattern returns zero bits where its mask is off, but offsets that lie on their tracks even there. The parts of a
-  piece have shapes that broadcast together.
+  piece have shapes that broadcast together, and so do all the pieces of a pattern that has lanes.
 - A *lane* is one row of a piece: a vector, a group of pixels or an item, which lies in one thread.
 - The caller may add any multiple of `Side.period` bytes to the source pointer.
 - `fence` is `()`, or the lowest address (an int64) and the byte count of an array that the source may overhang. Items
@@ -20,30 +20,37 @@ integers of their own size, and a pattern never knows what they mean.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from math import inf
 
 import triton
 
 from tritensor._plan.tasks import Fingerprint, Swap, Task
 from tritensor._plan.walk import Walk
 from tritensor.kernels.lib.indices import Carry, Indexer, Locator, Strides, indexer_for
-from tritensor.kernels.patterns import columns, general, interleaved, rows, shifted, shifted_interleaved, spans, tiles
-from tritensor.kernels.schedule import DEFAULT_SETTING, Nest, Pattern, Problem, Schedule, Setting, is_large, rebuilt
+from tritensor.kernels.patterns import boxes, columns, general, interleaved, rows, shifted, spans, tiles
+from tritensor.kernels.schedule import (
+    DEFAULT_SETTING,
+    Nest,
+    Pattern,
+    Problem,
+    Schedule,
+    Setting,
+    ceil_div,
+    is_large,
+    rebuilt,
+)
 
 Configs = Callable[[Problem], Iterator[Pattern]]
 
-# In order of preference.
+# From the simplest to the most general. The first that is comfortable wins, or else the one with the least strain.
 PATTERNS: tuple[Configs, ...] = (
     rows.configs,
     interleaved.configs,
-    shifted_interleaved.configs,
-    interleaved.short_configs,
     shifted.configs,
-    spans.dense_configs,
-    interleaved.pixel_configs,
-    shifted.short_configs,
-    tiles.configs,
     spans.configs,
-    tiles.sparse_configs,
+    tiles.configs,
+    boxes.configs,
+    spans.unstaged_configs,
     general.configs,
 )
 _FEWER_PATTERNS: dict[type, tuple[Configs, ...]] = {
@@ -52,8 +59,13 @@ _FEWER_PATTERNS: dict[type, tuple[Configs, ...]] = {
     # With one side there is nothing to rearrange, and a pixel's worth of hashes would spill.
     Fingerprint: (columns.configs, rows.configs, shifted.configs, general.configs),
 }
-# A region with less than this share of a call's items costs little under any pattern.
-_MINOR_SHARE = 1 / 32
+# Strains that end the search: for a better pattern, and for a better configuration of one, each of which is a
+# compilation. Where regions should share their code, a mild cliff is accepted.
+_COMFORTABLE, _SAFE, _TOLERABLE = 0.72, 0.93, 1.25
+# Strain that a region may add to its whole call, to spare a compilation.
+_NEGLIGIBLE = 0.15
+# The largest region proposes a configuration for all, and so does any with this share of the items.
+_MAJOR_SHARE = 0.25
 # The regions of a small call have their rank rounded up to a multiple of this.
 _SMALL_RANK = 4
 
@@ -74,9 +86,9 @@ def schedule_alike(
     large = is_large(total_traffic or sum(walk.items * walk.pair_bytes for walk in walks))
     indexer = Indexer(max(indexer_for(walk).bits for walk in walks), len(walks[0].tracks))
     left = {place: Problem(walk, task, setting, indexer, large, alone=False) for place, walk in enumerate(walks)}
-    least_items, schedules = _MINOR_SHARE * sum(walk.items for walk in walks), {}
+    total_items, schedules = sum(walk.items for walk in walks), {}
     while left:
-        fitted = _most_alike(left, least_items) if large else _all_alike(left)
+        fitted = _most_alike(left, total_items) if large else _all_alike(left)
         geometries = _padded([each.geometry for each in fitted.values()], 1 if large else _SMALL_RANK)
         for (place, each), geometry in zip(fitted.items(), geometries, strict=True):
             schedules[place] = each._replace(geometry=geometry)
@@ -89,11 +101,24 @@ def exchanged(config: Pattern) -> Pattern:
     return type(config)(**vars(config) | {"exchanged": True})
 
 
-def _best(problem: Problem) -> Schedule:
+def _best(problem: Problem, enough: float = _COMFORTABLE) -> Schedule:
     # Only host arrays can lie between item boundaries, and the interpreter takes those item by item.
     aligned = problem.walk.source.aligned_to(1) and problem.walk.target.aligned_to(1)
     patterns = _FEWER_PATTERNS.get(type(problem.task), PATTERNS) if aligned else (general.configs,)
-    return next(filter(None, (config.fit(problem) for configs in patterns for config in configs(problem))))
+    fits = []
+    for configs in patterns:
+        for config in configs(problem):
+            if fit := config.fit(problem):
+                fits.append(fit)
+                problem = problem._replace(to_beat=min(problem.to_beat, fit.strain))
+            # A small call is bound by the host, whatever its kernel.
+            if fits and not problem.large:
+                return fits[0]
+            if problem.to_beat <= max(enough, _SAFE):
+                break
+        if problem.to_beat <= enough:
+            break
+    return min(fits, key=lambda fit: fit.strain)
 
 
 def _fitted(config: Pattern, problems: dict[int, Problem]) -> dict[int, Schedule]:
@@ -108,14 +133,24 @@ def _all_alike(problems: dict[int, Problem]) -> dict[int, Schedule]:
     return fitted if len(fitted) == len(problems) else _fitted(next(general.configs(first)), problems)
 
 
-def _most_alike(problems: dict[int, Problem], least_items: float) -> dict[int, Schedule]:
-    """Of the configurations that the larger regions would pick, the one that serves the most items."""
-    majors = [problem for problem in problems.values() if problem.walk.items >= least_items]
-    if not majors and sum(problem.walk.items for problem in problems.values()) < 4 * least_items:
-        return _fitted(next(general.configs(next(iter(problems.values())))), problems)
-    configs = dict.fromkeys(_best(problem).config for problem in majors or problems.values())
-    fast = [config for config in configs if not isinstance(config, general.General | spans.Spans)]
-    choices = (_fitted(config, problems) for config in fast or configs)
+def _most_alike(problems: dict[int, Problem], total_items: int) -> dict[int, Schedule]:
+    """Some of the regions, under the one configuration that serves the most items at little cost to the whole call."""
+
+    def cost(place: int, strain: float) -> float:
+        return strain * problems[place].walk.items / total_items
+
+    fallback = _fitted(next(general.configs(next(iter(problems.values())))), problems)
+    if sum(cost(place, fit.strain) for place, fit in fallback.items()) <= 2 * _NEGLIGIBLE:
+        return fallback
+    choices, by_size = [], sorted(problems, key=lambda place: -problems[place].walk.items)
+    for own in by_size[:1] + [place for place in by_size[1:] if cost(place, 1) >= _MAJOR_SHARE]:
+        best = _best(problems[own], _TOLERABLE if cost(own, 1) < 1 else _COMFORTABLE)
+        fitted, usual = _fitted(best.config, problems), max(best.strain, 1)
+        choices.append(
+            {k: fit for k, fit in fitted.items() if cost(k, fit.strain - usual) <= _NEGLIGIBLE} | {own: best}
+        )
+        if len(choices[-1]) == len(problems):
+            break
     return max(choices, key=lambda fitted: sum(problems[place].walk.items for place in fitted))
 
 
@@ -123,17 +158,13 @@ def _padded(nests: Sequence[Nest], rank_multiple: int) -> list[Nest]:
     """The nests in one shape. What one lacks is filled with zeros, and an axis or a step of zeros does nothing."""
     longest = max(nests, key=len)
     if isinstance(longest, Locator):
-        nests = [_with_rank(nest, rank_multiple) for nest in nests if isinstance(nest, Locator)]
+        locators = [nest for nest in nests if isinstance(nest, Locator)]
+        nests = [each.padded(ceil_div(len(each.carries) + 1, rank_multiple) * rank_multiple) for each in locators]
     columns = []
     for place, model in enumerate(longest):
         column = [nest[place] if place < len(nest) else _zeros(model) for nest in nests]
         columns.append(_padded(column, rank_multiple) if isinstance(model, tuple) else column)  # type: ignore[arg-type]
     return [rebuilt(longest, (column[row] for column in columns)) for row in range(len(nests))]
-
-
-def _with_rank(axes: Locator, multiple: int) -> Locator:
-    idle = Carry(0, 0, Strides(0, 0, ((),) * len(axes.first.steps)))
-    return axes._replace(carries=axes.carries + (idle,) * (-(len(axes.carries) + 1) % multiple))
 
 
 def _zeros(like: "int | Nest") -> "int | Nest":

@@ -15,7 +15,7 @@ import triton.language as tl
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
 from tritensor.kernels.lib.indices import Locator, locate
 from tritensor.kernels.lib.items import advance
-from tritensor.kernels.lib.registers import transpose_words
+from tritensor.kernels.lib.registers import joined, transpose_words
 from tritensor.kernels.lib.tracks import follow
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, power_of_two
 
@@ -74,7 +74,7 @@ def columns(
                 rows += (tl.load(advance(top, step, SOURCE, k)).to(tl.uint32),)
             else:
                 rows += (tl.load(advance(top, step, SOURCE, k), k < left, other=0).to(tl.uint32),)
-        squares += (transpose_words(rows) if PACK > 1 else (_joined(rows),),)
+        squares += (transpose_words(rows) if PACK > 1 else (joined(rows),),)
 
     pieces = ()
     for column in tl.static_range(PACK):
@@ -87,15 +87,6 @@ def columns(
             group = tl.join(_pair(words[k], words[k + 1]), _pair(words[k + 2], words[k + 3]))
             pieces += ((group, top, inside, (start + 4 * k,)),)
     return pieces
-
-
-@triton.jit
-def _joined(items: tl.tuple) -> tl.tensor:
-    """One, two or four items as a 4-byte word."""
-    word = items[0]
-    for k in tl.static_range(1, len(items)):
-        word |= items[k] << k * 32 // len(items)
-    return word
 
 
 @triton.jit

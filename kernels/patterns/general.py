@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
+from tritensor.kernels.costs import streaming_strain
 from tritensor.kernels.lib.indices import Locator, locate
 from tritensor.kernels.lib.items import advance, load_items, within
 from tritensor.kernels.lib.tracks import follow
@@ -50,7 +51,8 @@ class General(Pattern):
         walk = problem.walk
         geometry = Geometry(walk.items, problem.indexer.locator(walk.axes))
         reason = "no faster pattern fits, so each item is located on its own"
-        return problem.schedule(self, reason, geometry, ceil_div(walk.items, self.lanes))
+        strain = streaming_strain(walk, self.lanes, 1, 12 + 4 * len(walk.axes))
+        return problem.schedule(self, reason, geometry, ceil_div(walk.items, self.lanes), strain)
 
 
 def configs(problem: Problem) -> Iterator[General]:

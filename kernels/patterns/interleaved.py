@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 
 from tritensor._plan.tasks import Copy, Swap
-from tritensor._plan.walk import Axis, in_units, merged
+from tritensor._plan.walk import Axis, Walk, in_units, merged
+from tritensor.kernels.costs import LINE_BYTES, leading, load_wavefronts, source_runs, strain, target_runs
 from tritensor.kernels.lib.indices import Locator, Steps, locate
-from tritensor.kernels.lib.items import advance, vectors_at
-from tritensor.kernels.lib.pixels import at_pixels, load_group, packed_piece
-from tritensor.kernels.lib.tracks import follow
+from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
+from tritensor.kernels.lib.registers import columns_of, interleave
+from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, power_of_two
 
 # Items that one lane holds in registers.
@@ -60,21 +61,93 @@ def interleaved(
     read, write = locate(index, axes, CONFIG.exchanged)
     tracks = follow(tracks, index[:, None], inside, axes)
 
-    starts = ()
-    for channel in tl.static_range(CHANNELS):
-        start = read if CONFIG.pitch > 1 else read + channel * planes.source
-        starts += (advance(source, start, SOURCE, CONFIG.source_vector),)
-    vectors = load_group(starts, inside, fence, CONFIG, SOURCE)
+    vectors = _load_group(source, read, planes.source, inside, fence, CONFIG, SOURCE)
 
     pieces = ()
     if CONFIG.packed_target:
-        pieces += (packed_piece(vectors, target, write, inside, tracks, planes, CONFIG, TARGET),)
+        pieces += (_packed_piece(vectors, target, write, inside, tracks, planes, CONFIG, TARGET),)
     else:
         for channel in tl.static_range(CHANNELS):
             pointers = vectors_at(target, write + channel * planes.target, TARGET, CONFIG.pixels)
-            offsets = at_pixels(tracks, channel, tl.arange(0, CONFIG.pixels)[None, :], planes)
+            offsets = _at_pixels(tracks, channel, tl.arange(0, CONFIG.pixels)[None, :], planes)
             pieces += ((vectors[channel], pointers, inside, offsets),)
     return pieces
+
+
+@triton.jit
+def _load_group(
+    source: tl.tensor,
+    read: tl.tensor,
+    plane: tl.tensor,
+    inside: tl.tensor,
+    fence: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+) -> tl.tuple:
+    """The group's target vectors, one for each channel.
+
+    Every item gets a register of its own, so reversing pixels or channels costs nothing.
+    """
+    PIXELS: tl.constexpr = CONFIG.pixels
+    CHANNELS: tl.constexpr = CONFIG.channels
+    VECTOR: tl.constexpr = CONFIG.source_vector
+    items = ()
+    for k in tl.static_range(0, CHANNELS * PIXELS, VECTOR):
+        if CONFIG.pitch > 1:
+            pointers = advance(source, read, SOURCE, VECTOR) + (k // CHANNELS * CONFIG.pitch + k % CHANNELS)
+        else:
+            pointers = advance(source, read + k // PIXELS * plane, SOURCE, VECTOR) + k % PIXELS
+        readable = within(fence, pointers[:, None], inside)
+        items += columns_of(load_items(pointers[:, None] + tl.arange(0, VECTOR)[None, :], readable, SOURCE))
+
+    vectors = ()
+    for vector in tl.static_range(CHANNELS):
+        picked = ()
+        for place in tl.static_range(PIXELS):
+            picked += (items[_position(vector, place, CONFIG)],)
+        vectors += (interleave(picked),)
+    return vectors
+
+
+@triton.jit
+def _packed_piece(
+    vectors: tl.tuple,
+    target: tl.tensor,
+    write: tl.tensor,
+    inside: tl.tensor,
+    tracks: tl.tuple,
+    planes: tl.tuple,
+    CONFIG: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> tl.tuple:
+    """A lane's vectors lie end to end in a packed target. Given as one row, Triton deals them to adjacent threads."""
+    PADDED: tl.constexpr = CONFIG.padded_items
+    for _ in tl.static_range(PADDED // CONFIG.pixels - CONFIG.channels):
+        vectors += (tl.zeros_like(vectors[0]),)
+    stacked = tl.reshape(interleave(vectors), [CONFIG.lanes, CONFIG.pixels, PADDED // CONFIG.pixels])
+    bits = tl.reshape(tl.permute(stacked, [0, 2, 1]), [CONFIG.lanes, PADDED])
+    place = tl.arange(0, PADDED)[None, :]
+    pointers = advance(target, write, TARGET, CONFIG.pixels)[:, None] + place
+    offsets = _at_pixels(tracks, place % CONFIG.channels, place // CONFIG.channels % CONFIG.pixels, planes)
+    return bits, pointers, inside & (place < CONFIG.channels * CONFIG.pixels), offsets
+
+
+@triton.jit
+def _at_pixels(tracks: tl.tuple, channel: tl.tensor, pixel: tl.tensor, planes: tl.tuple) -> tl.tuple:
+    return step(step(tracks, channel, planes.channel_steps), pixel, planes.pixel_steps)
+
+
+@triton.constexpr_function
+def _position(vector: int, place: int, config: "Interleaved") -> int:
+    """Which of a group's loaded items goes to a place in one of its target vectors."""
+    pixel, channel = place, vector
+    if config.packed_target:
+        pixel, channel = divmod(vector * config.pixels + place, config.channels)
+    if config.reverse_pixels:
+        pixel = config.pixels - 1 - pixel
+    if config.reverse_channels:
+        channel = config.channels - 1 - channel
+    return pixel * config.channels + channel if config.pitch > 1 else channel * config.pixels + pixel
 
 
 @dataclass(frozen=True)
@@ -95,14 +168,10 @@ class Interleaved(Pattern):
     def padded_items(self) -> int:
         return power_of_two(self.channels) * self.pixels
 
-    def image_of(self, problem: Problem) -> "Image | None":
-        """The walk as an image, if it is one of this configuration's kind."""
-        image = find_image(problem)
-        kind = self.channels, self.pitch, self.reverse_pixels, self.reverse_channels, self.packed_target
-        return image if image and image.kind == kind else None
-
     def fit(self, problem: Problem) -> Schedule | None:
-        if not (image := self.image_of(problem)):
+        image = _find_image(problem)
+        kind = self.channels, self.pitch, self.reverse_pixels, self.reverse_channels, self.packed_target
+        if not (image and image.kind == kind):
             return None
         walk, (pixel, channel, outer), pixels, read = problem.walk, image, self.pixels, self.source_vector
         source = walk.source.moved(image.group_start(pixels))
@@ -118,10 +187,28 @@ class Interleaved(Pattern):
         axes = problem.indexer.locator(merged(in_units([groups, *outer], read, pixels)))
         geometry = Geometry(count, axes, image.planes(problem, read, pixels))
         blocks = ceil_div(count, self.lanes)
-        return problem.schedule(self, str(image), geometry, blocks, source=source, vectors=(read, pixels))
+        return problem.schedule(
+            self, str(image), geometry, blocks, self._strain(walk, image), source=source, vectors=(read, pixels)
+        )
+
+    def _strain(self, walk: Walk, image: "_Image") -> float:
+        (pixel, channel, outer), items, size = image, self.pixels * self.channels, walk.target.element.size
+        loads, warp = items // self.source_vector, leading([pixel, *outer], 32 * self.pixels)
+        wavefronts = loads * load_wavefronts(walk, warp | {channel: channel.size if image.packed_source else 1}) / 32
+        instructions = 18 + 4 * len(outer) + loads + 2 * items + 4 * self.channels
+        if self.packed_target:
+            # The vectors change threads through shared memory, and the padding takes its share of each warp.
+            written = target_runs(walk, [channel, pixel, *outer], 32 * items // power_of_two(self.channels))
+            wavefronts += self.padded_items * size / 64
+            instructions += 8 * self.padded_items // self.pixels
+        else:
+            written = target_runs(walk, [pixel, *outer], 32 * self.pixels)
+        wavefronts += written.touched(LINE_BYTES) * items * size / written.length
+        read = source_runs(walk, leading([pixel, *outer], self.lanes * self.pixels) | {channel: channel.size})[0]
+        return strain(walk, instructions / items, wavefronts / items, max(read.waste, written.waste))
 
 
-class Image(NamedTuple):
+class _Image(NamedTuple):
     pixel: Axis
     channel: Axis
     outer: list[Axis]
@@ -151,7 +238,7 @@ class Image(NamedTuple):
             self.packed_target,
         )
 
-    def planes(self, problem: Problem, source_unit: int = 1, target_unit: int = 1) -> Planes:
+    def planes(self, problem: Problem, source_unit: int, target_unit: int) -> Planes:
         steps, channel = problem.indexer.steps, self.channel
         return Planes(
             channel.source // source_unit,
@@ -163,9 +250,7 @@ class Image(NamedTuple):
     def longest_group(self, problem: Problem) -> int:
         return min(problem.vector, _MOST_ITEMS // power_of_two(self.channel.size))
 
-    def config(
-        self, problem: Problem, pixels: int, source_vector: int, kind: type[Interleaved] = Interleaved
-    ) -> Interleaved:
+    def config(self, problem: Problem, pixels: int, source_vector: int) -> Interleaved:
         walk, task, items = problem.walk, problem.task, pixels * self.channel.size
 
         def lanes(problem: Problem) -> int:
@@ -176,7 +261,7 @@ class Image(NamedTuple):
 
         doublings, channels = problem.lane_doublings, self.channel.size
         terms = isinstance(task, Copy) and walk.tracks and task.work and task.work.size == 4
-        if terms and kind is Interleaved and channels in (3, 4) and problem.fills_the_card(lanes(problem) * items):
+        if terms and channels in (3, 4) and problem.fills_the_card(lanes(problem) * items):
             # A thread loads each channel's terms once, however many pixels it has.
             byte_vectors = source_vector > 1 == walk.source.element.size and pixels <= 8
             # A float32 target that is interleaved holds a whole block in registers twice.
@@ -185,7 +270,7 @@ class Image(NamedTuple):
                 byte_vectors and roomy and len(walk.tracks) == sum(bool(term.element) for term in task.terms)
             )
         _, pitch, *flags = self.kind
-        return kind(lanes(problem.doubled(doublings)), pixels, channels, pitch, source_vector, *flags)
+        return Interleaved(lanes(problem.doubled(doublings)), pixels, channels, pitch, source_vector, *flags)
 
     def __str__(self) -> str:
         sides = ("packed" if packed else "planar" for packed in (self.packed_source, self.packed_target))
@@ -193,7 +278,7 @@ class Image(NamedTuple):
 
 
 def configs(problem: Problem) -> Iterator[Interleaved]:
-    if image := find_image(problem):
+    if image := _find_image(problem):
         longest = image.longest_group(problem)
         if isinstance(problem.task, Swap):
             # The two sides can change places only where both are the same aligned groups of pixels.
@@ -201,21 +286,10 @@ def configs(problem: Problem) -> Iterator[Interleaved]:
             return
         yield from (image.config(problem, n, n) for n in (longest, min(longest, 4)))
         # Unaligned items are loaded one by one, and in longer groups a warp's loads would spread over too many lines.
-        yield image.config(problem, min(longest, 8), 1)
+        yield from (image.config(problem, n, 1) for n in (min(longest, 8), min(longest, 4), 1))
 
 
-def short_configs(problem: Problem) -> Iterator[Interleaved]:
-    if image := find_image(problem):
-        yield image.config(problem, min(image.longest_group(problem), 4), 1)
-
-
-def pixel_configs(problem: Problem) -> Iterator[Interleaved]:
-    """For rows too short, or channel counts too even, to be brought to a vector boundary."""
-    if image := find_image(problem):
-        yield image.config(problem, 1, 1)
-
-
-def find_image(problem: Problem) -> Image | None:
+def _find_image(problem: Problem) -> _Image | None:
     first, *rest = problem.walk.axes
     # Each channel count is a compilation of its own, which pays beyond 8 only for large arrays.
     most_channels = 15 if problem.large else 8
@@ -225,10 +299,10 @@ def find_image(problem: Problem) -> Image | None:
         pixel, *outer = rest
         planar_source = abs(pixel.source) == 1
         packed_source = abs(first.source) == 1 and first.size <= abs(pixel.source) <= 8
-        return Image(pixel, first, outer) if planar_source or packed_source else None
+        return _Image(pixel, first, outer) if planar_source or packed_source else None
     if 1 < abs(first.source) <= most_channels and first.size > 8:
         # With no channel axis this is a short step, as in x[..., ::2].
         channel = next((axis for axis in rest if abs(axis.source) == 1), first.stepped(0, 1))
         if channel.size <= abs(first.source):
-            return Image(first, channel, [axis for axis in rest if axis is not channel])
+            return _Image(first, channel, [axis for axis in rest if axis is not channel])
     return None

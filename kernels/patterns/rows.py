@@ -16,6 +16,7 @@ from tritensor._layout.formats import is_contiguous
 from tritensor._layout.layout import Ints
 from tritensor._plan.tasks import Compare, Fingerprint, Swap
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
+from tritensor.kernels.costs import streaming_strain
 from tritensor.kernels.lib.indices import Divisor, Locator, Steps, below, divide, locate
 from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
 from tritensor.kernels.lib.registers import reverse_vectors, reverse_word
@@ -133,6 +134,7 @@ class Rows(Pattern):
             f"the target's fastest axis is whole aligned vectors, with the source {_DIRECTIONS[self.step]}",
             Geometry(count, indexer.locator(axes), slabs, indexer.steps(row.tracks)),
             blocks * _count(over_slabs),
+            streaming_strain(walk, self.lanes * vector, vector, 12 + 4 * len(axes) + vector * (not problem.words)),
             source=source.packed(self.pack),
             target=walk.target.packed(self.pack),
             vectors=(read // self.pack, self.vector),

@@ -7,7 +7,8 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
-from tritensor._layout.layout import Ints
+from tritensor._plan.walk import Walk
+from tritensor.kernels.costs import strain, streaming_strain
 from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, locate, whole_vectors
 from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
 from tritensor.kernels.lib.registers import interleave, reverse_word, unpack_words
@@ -133,24 +134,29 @@ class Shifted(Pattern):
                 count, indexer.divisor(vectors), leftover, skip, indexer.locator(outer), indexer.steps(row.tracks)
             ),
             ceil_div(count, self.lanes),
+            self._strain(walk, vectors, leftover),
             target=walk.target.moved(-skip),
             vectors=(1, vector),
         )
 
+    def _strain(self, walk: Walk, vectors: int, leftover: int) -> float:
+        size, body = walk.source.element.size, 1 - leftover / walk.axes[0].size
+        loads = self.vector * size // 4 + (size < 4)
+        instructions = 28 + 4 * len(walk.axes) + 2 * loads + 14 * self.edges + self.vector * (not self.words)
+        # Each row's ends take a load and a store for each edge, and a sector of their own at either end.
+        edges = 3 * min(self.edges, leftover / vectors + 1) / min(vectors, 32)
+        sent = 1.06 + (5 + 42 * ceil_div(leftover, vectors)) / (walk.axes[0].size * walk.target.element.size)
+        block = self.lanes * self.vector
+        return max(
+            streaming_strain(walk, block, self.vector, instructions * body, loads, edges), strain(walk, 0, 0, sent)
+        )
+
 
 def configs(problem: Problem) -> Iterator[Shifted]:
-    yield from _configs(problem, (1, 3) if problem.alone else (3,))
-
-
-def short_configs(problem: Problem) -> Iterator[Shifted]:
-    """For bytes, even rows that are mostly ends cost less than a load for every item."""
-    yield from _configs(problem, (7,) if problem.large and problem.walk.item_bytes == 1 else ())
-
-
-def _configs(problem: Problem, edge_counts: Ints) -> Iterator[Shifted]:
     step, size = problem.walk.axes[0].source, problem.walk.source.element.size
     if abs(step) <= 1 and problem.vector >= 4:
         halved = not (problem.short_rows and problem.words)
         lanes = problem.doubled(problem.lane_doublings).lanes(problem.vector, halved=halved)
         margin = 4 // size if size < 4 and step else 0
+        edge_counts = (1, 3) if problem.alone else (3,)
         yield from (Shifted(lanes, problem.vector, step, margin, edges, problem.words) for edges in edge_counts)

@@ -1,11 +1,11 @@
-"""The pattern of small blocks rearranged within themselves, and of short runs at high rank.
+"""The pattern of small blocks rearranged within themselves, such as 7 x 7 transposes.
 
-The target's fastest axes are short, so the source offsets within a span of it repeat from span to span.
+A span is an aligned stretch of the target, and every span takes its items from the source in the same arrangement.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from math import gcd, pow, prod
+from math import gcd, prod
 from typing import ClassVar, NamedTuple
 
 import triton
@@ -13,18 +13,18 @@ import triton.language as tl
 
 from tritensor._layout.formats import is_dense
 from tritensor._plan.tasks import Copy
-from tritensor._plan.walk import Walk, in_units, merged
+from tritensor._plan.walk import Axis, Walk, in_units, merged, source_bounds
+from tritensor.kernels.costs import LINE_BYTES, gather_wavefronts, source_offset, strain
 from tritensor.kernels.lib.indices import Divisor, Locator, divide, locate
 from tritensor.kernels.lib.items import advance, load_items, within
 from tritensor.kernels.lib.tracks import follow
-from tritensor.kernels.schedule import LINE_BYTES, Pattern, Problem, Schedule, ceil_div
+from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
 
 
 class Geometry(NamedTuple):
     spans: int
     span_vectors: int
     row_vectors: int  # in the stretch of the target that is cut into spans
-    faster: Divisor  # spans from one place in a row to the next
     per_row: Divisor
     first: int  # source items from a span's lowest item to its first
     inner: Locator  # of the items in a span
@@ -43,37 +43,35 @@ def spans(
     TARGET: tl.constexpr,
     fence: tl.tuple,
 ) -> tl.tuple:
-    """Serves a target made of contiguous spans that all take their items from the source in one arrangement.
+    """A block is several spans, so the arrangement is worked out once for all of them.
 
-    A block is several spans, so the arrangement is worked out once for all of them. Where a span is
-    a stretch of the source too, it is loaded as vectors and rearranged on the chip.
+    Where a span is a stretch of the source too, it is loaded as vectors and gathered through shared memory.
     """
     count, span_vectors, inner, outer = geometry.spans, geometry.span_vectors, geometry.inner, geometry.outer
     span = block * CONFIG.spans + tl.arange(0, CONFIG.spans)
     place = tl.arange(0, CONFIG.room)[None, :]
     # The last span of a row may be cut short.
-    done = divide(divide(span, geometry.faster)[0], geometry.per_row)[1] * span_vectors
+    done = divide(span, geometry.per_row)[1] * span_vectors
     vectors = tl.where(span < count, tl.minimum(span_vectors, geometry.row_vectors - done), 0)
-    inside = place < vectors[:, None] * CONFIG.target_vector
+    inside = place < vectors[:, None] * CONFIG.vector
 
     read, write = locate(span, outer)
-    start = advance(source, read, SOURCE, CONFIG.source_vector)[:, None]
+    start = advance(source, read, SOURCE, CONFIG.vector if CONFIG.staged else 1)[:, None]
     arrangement = geometry.first + locate(place.to(count.dtype), inner)[0]
-    if CONFIG.source_vector > 1:
+    if CONFIG.staged:
         # Places past the span's end are masked, but must still gather from inside the block.
-        picks = tl.where(place < span_vectors * CONFIG.target_vector, arrangement, place).to(tl.int32)
+        picks = tl.where(place < span_vectors * CONFIG.vector, arrangement, place).to(tl.int32)
         picks += tl.arange(0, CONFIG.spans)[:, None] * CONFIG.room
+        stretches = load_items(start + place, within(fence, start + (place & -CONFIG.vector), inside), SOURCE)
         # Flat, because Triton would do a 2-D gather with one shuffle for every pair of items.
-        readable = within(fence, start + place // CONFIG.source_vector * CONFIG.source_vector, inside)
-        stretches = tl.ravel(load_items(start + place, readable, SOURCE))
-        bits = tl.reshape(tl.gather(stretches, tl.ravel(picks), 0), picks.shape)
+        bits = tl.reshape(tl.gather(tl.ravel(stretches), tl.ravel(picks), 0), picks.shape)
     else:
         items = advance(start, arrangement, SOURCE)
         bits = load_items(items, within(fence, items, inside), SOURCE)
-    pointers = advance(advance(target, write, TARGET, CONFIG.target_vector)[:, None], place, TARGET)
+    pointers = advance(advance(target, write, TARGET, CONFIG.vector)[:, None], place, TARGET)
     tracks = follow(tracks, span[:, None], (span < count)[:, None], outer)
     # Where no span is cut short, every span has the same places.
-    used = inside if CONFIG.cut_short else place < span_vectors * CONFIG.target_vector
+    used = inside if CONFIG.cut_short else place < span_vectors * CONFIG.vector
     return ((bits, pointers, inside, follow(tracks, place.to(count.dtype), used, inner)),)
 
 
@@ -84,138 +82,101 @@ class Spans(Pattern):
 
     spans: int  # in one block
     room: int  # items set aside for one span
-    source_vector: int  # above 1 where a span is a stretch of the source too, and is rearranged on the chip
-    target_vector: int
+    vector: int
+    staged: bool
     cut_short: bool  # a track runs along a row whose last span is not whole
 
     def fit(self, problem: Problem) -> Schedule | None:
-        walk, stretch = problem.walk, self.source_vector > 1
-        cuts = [
-            cut for cut in _cuts(walk, (self.room,), (self.target_vector,)) if not stretch or _is_stretch(walk, cut)
-        ]
-        cut = max(cuts, key=lambda cut: _merit(walk, cut), default=None)
-        return _schedule(problem, self, cut) if cut and self.cut_short >= _is_cut_short(walk, cut) else None
+        walk, indexer, vector = problem.walk, problem.indexer, self.vector
+        cut = max(_cuts(walk, self.room, vector, self.staged), key=lambda cut: cut.fill, default=None)
+        if not cut or (cut.is_short and not self.cut_short):
+            return None
+        read = vector if self.staged else 1
+        across = cut.split.stepped(cut.repeats, ceil_div(cut.split.size, cut.repeats))
+        count, inner = across.size * prod(axis.size for axis in cut.outer), [*cut.whole, cut.split]
+        size, arrangement = walk.source.element.size, [source_offset(lane * vector, inner) for lane in range(32)]
+        wavefronts = (gather_wavefronts(arrangement, size) / 32 + (2 * size + walk.pair_bytes) / LINE_BYTES) / cut.fill
+        return problem.schedule(
+            self,
+            f"the target repeats one arrangement every {cut.split.target} items" + ", within its source" * self.staged,
+            Geometry(
+                count,
+                across.target // vector,
+                cut.split.target * cut.split.size // vector,
+                indexer.divisor(across.size),
+                -cut.lowest,
+                indexer.locator(inner),
+                indexer.locator(merged(in_units([across, *cut.outer], read, vector))),
+            ),
+            ceil_div(count, self.spans),
+            strain(walk, (5 + 1.5 * len(inner)) / cut.fill, wavefronts, 1),
+            source=walk.source.moved(cut.lowest),
+            vectors=(read, vector),
+        )
 
 
 class _Cut(NamedTuple):
-    """A span is the whole of the walk's first `axes` axes, which hold `unit` items, `repeats` times along the next."""
+    """A span is all of some of the walk's fastest axes, `repeats` times along the next."""
 
-    axes: int
-    unit: int
+    whole: tuple[Axis, ...]
+    split: Axis
+    outer: tuple[Axis, ...]
     repeats: int
     room: int
-    vector: int
-    fill: float  # the share of lanes that have an item
 
+    @property
+    def fill(self) -> float:
+        return self.split.target * self.split.size / (ceil_div(self.split.size, self.repeats) * self.room)
 
-def dense_configs(problem: Problem) -> Iterator[Spans]:
-    """Only where each span is an aligned stretch of the source as well."""
-    cuts = _cuts(problem.walk, (1024, 2048, 4096) if problem.large else (1024,), (problem.vector,))
-    # A larger block fills a tile well, and tiles cost less.
-    small = (cut for cut in cuts if cut.unit <= 1024 and cut.vector > 1 and cut.fill > 0.5)
-    dense = [cut for cut in small if _is_stretch(problem.walk, cut)]
-    if dense:
-        yield _config(problem, max(dense, key=lambda cut: (round(cut.fill * 4), -cut.room)), True)
+    @property
+    def lowest(self) -> int:
+        return source_bounds(self.whole)[0]
+
+    @property
+    def is_short(self) -> bool:
+        return any(self.split.tracks) and self.split.size % self.repeats > 0
 
 
 def configs(problem: Problem) -> Iterator[Spans]:
-    walk, widest = problem.walk, problem.vector
-    rooms, vectors = ((512, 256, 128), {widest, min(widest, 4), 1}) if problem.large else ((512,), {widest, 1})
-    best = max(_cuts(walk, rooms, sorted(vectors)), key=lambda cut: _merit(walk, cut), default=None)
-    if best and (best.fill > 0.25 or not problem.large):
-        yield _config(problem, best, False)
+    walk, rooms = problem.walk, (1024, 2048, 4096) if problem.large else (1024,)
+    cuts = [cut for room in rooms for cut in _cuts(walk, room, problem.vector, True) if cut.fill > 0.5]
+    if cuts and problem.vector > 1:
+        cut = max(cuts, key=lambda cut: (round(cut.fill * 4), -cut.room))
+        yield _config(problem, cut, True)
 
 
-def _merit(walk: Walk, cut: _Cut) -> float:
-    # Where a span reads short stretches, the block's other spans must use the rest of each sector.
-    sectors = min(_source_run(walk, cut) * (_block_items(walk) // cut.room) / LINE_BYTES, 1)
-    # Vector stores count for much. Beyond that, wider ones and a longer span only break ties.
-    return cut.fill * sectors * (1.5 if cut.vector > 1 else 1) * pow(cut.room * cut.vector, 0.1)
+def unstaged_configs(problem: Problem) -> Iterator[Spans]:
+    """Loads by item scatter, which only a call that is too small for `boxes` can afford."""
+    cuts = _cuts(problem.walk, 512, problem.vector, False)
+    if not problem.large and (cut := max(cuts, key=lambda cut: cut.fill, default=None)):
+        yield _config(problem, cut, False)
 
 
-def _config(problem: Problem, cut: _Cut, stretch: bool) -> Spans:
-    walk, indexer = problem.walk, problem.indexer
-    if stretch:
-        items = _block_items(walk) * (2 if problem.large else 1)
-    else:
-        # A thread holds the addresses of every span that it works on, and more than 16 would spill.
-        items = min(_block_items(walk), problem.most_single_items, 16 * cut.vector * cut.room * 32 // indexer.bits)
+def _config(problem: Problem, cut: _Cut, staged: bool) -> Spans:
+    walk = problem.walk
+    items = min(4096, 8192 // walk.item_bytes, 8192 if staged else problem.most_single_items) * (1 + problem.large)
     doublings = -2 if isinstance(problem.task, Copy) and walk.tracks else problem.block_doublings
-    spans = problem.doubled(doublings).setting.scale(items // cut.room)
-    return Spans(spans, cut.room, cut.vector if stretch else 1, cut.vector, _is_cut_short(walk, cut))
+    count = problem.doubled(doublings).setting.scale(items // cut.room)
+    return Spans(count, cut.room, problem.vector, staged, cut.is_short)
 
 
-def _is_cut_short(walk: Walk, cut: _Cut) -> bool:
-    return any(walk.axes[cut.axes].tracks) and walk.axes[cut.axes].size % cut.repeats > 0
-
-
-def _cuts(walk: Walk, rooms: tuple[int, ...], vectors: Sequence[int]) -> Iterator[_Cut]:
+def _cuts(walk: Walk, room: int, vector: int, staged: bool) -> Iterator[_Cut]:
     unit = 1
-    for axes, split in enumerate(walk.axes):
-        if split.target != unit:
+    for place, split in enumerate(walk.axes):
+        # A larger unit fills a tile well, and tiles cost less.
+        if split.target != unit or unit > 1024:
             return
-        lengths = (unit * split.size, *(axis.target for axis in walk.axes[axes + 1 :]))
-        for vector in vectors if axes else ():
-            multiple = vector // gcd(unit, vector)
-            for room in rooms:
-                repeats = room // unit // multiple * multiple
-                if repeats and walk.target.fits(vector, lengths):
-                    fill = unit * split.size / (ceil_div(split.size, repeats) * room)
-                    yield _Cut(axes, unit, repeats, room, vector, fill)
+        multiple = vector // gcd(unit, vector)
+        cut = _Cut(walk.axes[:place], split, walk.axes[place + 1 :], room // unit // multiple * multiple, room)
+        aligned = walk.target.fits(vector, (unit * split.size, *(axis.target for axis in cut.outer)))
+        if cut.whole and cut.repeats and aligned and (not staged or _is_stretch(walk, cut, vector)):
+            yield cut
         unit *= split.size
 
 
-def _schedule(problem: Problem, config: Spans, cut: _Cut) -> Schedule:
-    walk, indexer = problem.walk, problem.indexer
-    whole, (split, *outer) = walk.axes[: cut.axes], walk.axes[cut.axes :]
-    read, lowest = config.source_vector, _lowest(walk, cut)
-    across = split.stepped(cut.repeats, ceil_div(split.size, cut.repeats))
-    # Spans that are neighbours in the source go to one block. The kernel finds `across` among them to mask its end.
-    order = sorted([across, *outer], key=lambda axis: abs(axis.source))
-    faster = prod(axis.size for axis in order[: order.index(across)])
-    count = prod(axis.size for axis in order)
-    return problem.schedule(
-        config,
-        f"the target repeats one arrangement every {cut.unit} items" + (", within its source" * (read > 1)),
-        Geometry(
-            count,
-            across.target // cut.vector,
-            cut.unit * split.size // cut.vector,
-            indexer.divisor(faster),
-            indexer.divisor(across.size),
-            -lowest,
-            indexer.locator([*whole, split]),
-            indexer.locator(merged(in_units(order, read, cut.vector))),
-        ),
-        ceil_div(count, config.spans),
-        source=walk.source.moved(lowest),
-        vectors=(read, cut.vector),
-    )
-
-
-def _block_items(walk: Walk) -> int:
-    return min(4096, 8192 // walk.item_bytes)
-
-
-def _lowest(walk: Walk, cut: _Cut) -> int:
-    return sum(min(axis.source, 0) * (axis.size - 1) for axis in walk.axes[: cut.axes])
-
-
-def _is_stretch(walk: Walk, cut: _Cut) -> bool:
-    sizes, strides, *_ = zip(*walk.axes[: cut.axes], strict=True)
-    split, *outer = walk.axes[cut.axes :]
+def _is_stretch(walk: Walk, cut: _Cut, vector: int) -> bool:
     return (
-        split.source == cut.unit
-        and is_dense(sizes, strides)
-        and walk.source.moved(_lowest(walk, cut)).fits(cut.vector, (axis.source for axis in outer))
+        cut.split.source == cut.split.target
+        and is_dense(tuple(axis.size for axis in cut.whole), tuple(axis.source for axis in cut.whole))
+        and walk.source.moved(cut.lowest).fits(vector, (axis.source for axis in cut.outer))
     )
-
-
-def _source_run(walk: Walk, cut: _Cut) -> int:
-    """Bytes in the longest contiguous stretch of the source that one span reads."""
-    split, run = walk.axes[cut.axes], 1
-    spanned = [*walk.axes[: cut.axes], split._replace(size=min(split.size, cut.repeats))]
-    for axis in sorted(spanned, key=lambda axis: abs(axis.source)):
-        if abs(axis.source) == run:
-            run *= axis.size
-    return run * walk.source.element.size

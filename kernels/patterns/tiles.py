@@ -13,13 +13,15 @@ import triton.language as tl
 
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
+from tritensor.kernels.costs import LINE_BYTES, leading, source_runs, strain, target_runs
 from tritensor.kernels.lib.indices import Divisor, Locator, below, divide, locate
 from tritensor.kernels.lib.items import advance, load_items, within
 from tritensor.kernels.lib.registers import interleave, transpose_words
 from tritensor.kernels.lib.tracks import follow
-from tritensor.kernels.schedule import LINE_BYTES, Pattern, Problem, Schedule, ceil_div
+from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
 
 _TILE_BYTES = 16384
+_LEAST_FILL = 0.1
 
 
 class Run(NamedTuple):
@@ -147,6 +149,7 @@ class Tiles(Pattern):
                 locator(outer),
             ),
             row_tiles * column_tiles * prod(axis.size for axis in outer),
+            found.strain(height, width, read, written),
             source=walk.source.packed(pack),
             target=walk.target.packed(pack),
             vectors=(self.source_vector, self.target_vector),
@@ -171,6 +174,19 @@ class _Transpose(NamedTuple):
     def stepped(self) -> tuple[bool, bool]:
         return self.across[0].source != 1, self.down[0].target != 1
 
+    def strain(self, height: int, width: int, read: int, written: int) -> float:
+        walk, down, across, outer = self
+        fill = self.rows * self.columns / (ceil_div(self.rows, height) * height * ceil_div(self.columns, width) * width)
+        by_item = (read == 1) * (4 + len(down)) + (written == 1) * (3.5 + len(across)) + 2 * (read == written == 1)
+        instructions = (2 + walk.pair_bytes / 4 + by_item + 80 * 128 / (height * width)) / fill
+        turned = walk._replace(axes=(*down, *across, *outer))
+        stored = target_runs(turned, down, min(height, 32 * written))
+        fetched = source_runs(turned, leading(down, height) | leading(across, width))[0]
+        wavefronts = (3 * walk.pair_bytes / LINE_BYTES + ((read == 1) + (written == 1)) / 24) / fill
+        # Triton does not transpose 16-byte items through shared memory, so each store fills half of its sector.
+        waste = 2 if walk.item_bytes == 16 else max(fetched.waste, stored.waste)
+        return strain(walk, instructions, wavefronts, waste)
+
     def fits(self, read: int, written: int) -> bool:
         walk, down, across, outer = self
         source = walk.source.fits(read, [self.columns, *(axis.source for axis in down + outer)])
@@ -191,16 +207,6 @@ def _transpose_of(walk: Walk) -> _Transpose | None:
 
 
 def configs(problem: Problem) -> Iterator[Tiles]:
-    """None where most of each tile would be empty, as when both runs are short."""
-    return _configs(problem, least_fill=0.35 if problem.large else 0.1)
-
-
-def sparse_configs(problem: Problem) -> Iterator[Tiles]:
-    """For when the alternative is the general pattern."""
-    return _configs(problem, least_fill=0.1)
-
-
-def _configs(problem: Problem, least_fill: float) -> Iterator[Tiles]:
     if not (found := _transpose_of(problem.walk)):
         return
     walk, task, down = found.walk, problem.task, found.down
@@ -219,7 +225,7 @@ def _configs(problem: Problem, least_fill: float) -> Iterator[Tiles]:
     aligned = read * source.element.size == VECTOR_BYTES == written * target.element.size
     height, width = _tile_shape(problem, rows, columns, aligned)
     row_tiles, column_tiles = ceil_div(rows, height), ceil_div(columns, width)
-    if rows * columns < least_fill * row_tiles * height * column_tiles * width:
+    if rows * columns < _LEAST_FILL * row_tiles * height * column_tiles * width:
         return
     whole = aligned and problem.large and rows % height == 0 == columns % width
     yield Tiles(height // pack, width // pack, read // pack, written // pack, pack, *stepped, whole)
@@ -258,7 +264,7 @@ def _tile_shape(problem: Problem, rows: int, columns: int, aligned: bool) -> tup
         height, width = shape
         shortfall = max(min(line_down, rows) / height, min(line_across, columns) / width, 1)
         padding = ceil_div(rows, height) * height * ceil_div(columns, width) * width / (rows * columns)
-        return shortfall, int(padding * 2), -height * width, padding > 1, height + width, width
+        return shortfall, int(padding * 2), -height * width, height + width, width
 
     areas = (area, area // 2) if problem.large and aligned else (area,)
     shapes = [(2**power, size >> power) for size in areas for power in range(2, size.bit_length() - 2)]

@@ -44,18 +44,32 @@ CASES = {
     "seven_channels": ("interleaved", random_numbers((2, 7, 400), "int16").mT[:, ::-1], "int16"),
     "short_step": ("interleaved", random_numbers((30, 256), "int16")[:, ::-2], "int16"),
     "short_odd_image": ("interleaved", random_numbers((50, 2, 21), "uint8").mT[::-1], "uint8"),
-    "odd_hwc_to_chw": ("shifted_interleaved", _chw(random_numbers((2, 31, 33, 3), "uint8"))[:, ::-1], "float16"),
-    "odd_chw_to_hwc": ("shifted_interleaved", random_numbers((3, 3, 1001), "float16").mT, "float16"),
-    "odd_hwc_mirrored": ("shifted_interleaved", random_numbers((7, 501, 3), "uint8")[:, ::-1], "uint8"),
     "7x7_transposes": ("spans", random_numbers((200, 7, 7), "float16").mT[:, ::-1], "float16"),
-    "short_rows_reversed": ("spans", random_numbers((3, 176, 29), "uint8")[::-1, :, ::-1], "float32"),
+    "3x5_transposes_cast": ("spans", random_numbers((3, 176, 3, 5), "uint8").mT[::-1], "float32"),
     "short_runs": ("spans", random_numbers((4, 5, 8, 6, 7), "uint8").transpose(3, 0, 2, 1, 4), "float16"),
-    "rotated_hwc": ("spans", random_numbers((45, 37, 3), "uint8").transpose(1, 0, 2)[::-1], "uint8"),
     "short_stepped_rows": ("spans", random_numbers((50, 30), "complex128")[::2, ::-11], "complex64"),
     "stepped": ("general", random_numbers((5, 9000), "int16")[::2, ::-11], "int16"),
     "stepped_complex": ("general", random_numbers((3000,), "complex64")[::11], "complex128"),
 }
 ONE_OF_EACH_PATTERN = list({pattern: name for name, (pattern, *_) in reversed(CASES.items())}.values())
+
+# Only a large call gets `boxes`. These are a source and the result's dtype, as above.
+BOXES = {
+    "odd_transpose": (random_numbers((453, 127), "uint8").T, "uint8"),
+    "odd_transpose_2_byte": (random_numbers((2, 255, 107), "bfloat16").mT[:, ::-1], "bfloat16"),
+    "quarter_turn": (random_numbers((160, 127, 3), "uint8").transpose(1, 0, 2)[::-1], "uint8"),
+    "odd_hwc_mirrored": (random_numbers((16, 1333, 3), "uint8")[:, ::-1], "uint8"),
+    "odd_hwc_to_chw": (_chw(random_numbers((2, 63, 83, 3), "uint8"))[:, ::-1], "float16"),
+    "odd_chw_to_hwc": (random_numbers((40, 3, 197), "float16").mT, "float16"),
+    "odd_count_of_7x7": (random_numbers((1277, 7, 7), "uint8").mT, "uint8"),
+    "unaligned_crop": (random_numbers((10, 197, 28), "uint8")[..., 1:27].mT, "uint8"),
+    "shared_banks": (random_numbers((3, 77, 3, 24), "bfloat16").transpose(0, 2, 3, 1)[..., ::-1, ::-1], "bfloat16"),
+    "narrowing": (random_numbers((28, 7, 77), "bfloat16").mT, "float8_e4m3fn"),
+    "two_gaps": (random_numbers((112, 6, 17, 17), "int16")[:, ::2, ::4, 2:16].transpose(2, 1, 3, 0), "int16"),
+    "short_runs": (random_numbers((56, 40, 3), "float32").transpose(1, 0, 2), "float32"),
+    "broadcast": (np.broadcast_to(random_numbers((227, 1, 35), "uint8"), (227, 2, 35)).T, "uint8"),
+    "16_byte": (random_numbers((64, 63), "complex128").T, "complex128"),
+}
 
 # Planes so long that, in a large call with per-channel terms or samples, `rows` cuts them into slabs.
 LONG_PLANES = {

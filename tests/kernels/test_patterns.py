@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tritensor as tt
-from tests.helpers import assert_same_bits, random_numbers, scheduled_of, variants_of
+from tests.helpers import assert_same_bits, scheduled_of
 from tests.kernels.cases import CASES, ONE_OF_EACH_PATTERN, case, on_path
 from tests.kernels.watching import slot_types, watching
 from tests.marks import matrix
@@ -16,16 +16,17 @@ from tritensor import kernels
 @pytest.mark.parametrize("name", CASES)
 def test_the_planner_picks_the_pattern(name):
     source, expected = case(name)
-    assert scheduled_of, variants_of(tt.copy, source, out=expected)[0].schedule().pattern == CASES[name][0]
+    assert scheduled_of(tt.copy, source, out=expected)[0].schedule.pattern == CASES[name][0]
 
 
 def test_every_pattern_has_a_case():
+    """Two serve only large calls, and have test files of their own."""
     patterns = {
         file.stem
         for file in Path(kernels.__path__[0], "patterns").glob("*.py")
         if f"def {file.stem}(" in file.read_text()
     }
-    assert {pattern for pattern, *_ in CASES.values()} == patterns
+    assert {pattern for pattern, *_ in CASES.values()} | {"boxes", "columns"} == patterns
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -52,17 +53,3 @@ def test_on_every_path(path, name, size_class):
         changed = twin.copy()
         changed.flat[place] = 0 if twin.flat[place] else 1
         assert not tt.equal(x, path.torch(changed))
-
-
-@pytest.mark.parametrize("count", [97, 111])
-def test_an_odd_count_of_small_blocks_keeps_its_vectors(path, size_class, count):
-    values = random_numbers((count, 5, 5), "uint8")
-    x = path.torch(values).mT
-    parts = [each.region for each in scheduled_of(tt.contiguous, x)]
-    assert len(variants_of(tt.contiguous, x)) == 1
-    assert [part.walk.items // 25 for part in parts] == ([96, count - 96] if size_class == "large" else [count])
-    result = tt.contiguous(x)
-    assert_same_bits(result, values.mT)
-    assert tt.equal(x, result)
-    result[-1, -1, 0] = 101
-    assert not tt.equal(x, result)

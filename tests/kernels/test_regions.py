@@ -33,8 +33,9 @@ def shape_of(nest):
 
 @pytest.mark.parametrize("height", [20, 20_000])
 @pytest.mark.parametrize("regions", [cat, roll])
-def test_200_calls_give_at_most_3_mixes_of_signatures(regions, height):
+def test_200_calls_give_few_mixes_of_signatures(regions, height):
     rng = np.random.default_rng(0)
     calls = [schedule_alike(regions(rng, height), PLAIN_COPY) for _ in range(200)]
     mixes = {frozenset((s.config, s.vectors, s.bits, shape_of(s.geometry)) for s in call) for call in calls}
-    assert len(mixes) <= 3, [[signature[0] for signature in mix] for mix in mixes]
+    # The fourth is that of a rare roll whose two parts both have short rows.
+    assert len(mixes) <= (4 if regions is roll else 2), [[signature[0] for signature in mix] for mix in mixes]

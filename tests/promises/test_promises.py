@@ -96,6 +96,7 @@ def test_tuning_again_keeps_every_entry(tuning_path):
     [
         "transpose_float32",
         "mirror_some",
+        "kornia_hflip_u8_1333",
         *(
             pytest.param(name, marks=pytest.mark.exhaustive)
             for name in ("reverse_last_uint8", "normalise_bgr_hwc_to_rgb_chw", "mirror_in_place", "equal_float32")

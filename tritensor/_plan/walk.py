@@ -172,6 +172,12 @@ def folded(walk: Walk, most_bytes: int = VECTOR_BYTES) -> Walk:
     )
 
 
+def source_bounds(axes: Iterable[Axis]) -> tuple[int, int]:
+    """The lowest and highest source offsets."""
+    ends = [(axis.size - 1) * axis.source for axis in axes]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+
 def in_units(axes: Iterable[Axis], source_unit: int, target_unit: int) -> tuple[Axis, ...]:
     return tuple(axis._replace(source=axis.source // source_unit, target=axis.target // target_unit) for axis in axes)
 

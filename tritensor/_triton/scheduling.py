@@ -24,8 +24,6 @@ def scheduled(plan: Plan, setting: Setting) -> list[Scheduled]:
     total, regions = _bytes_visited(plan), list(plan.regions)
     if is_large(total):
         regions = [part for region in regions for part in _by_target_phase(region)]
-        if len(regions) == 1 and (parts := _with_tail_apart(regions[0], total)):
-            return [Scheduled(part, schedule(part.walk, part.task, setting, part.traffic)) for part in parts]
     families: dict[object, list[Region]] = {}
     for region in regions:
         families.setdefault((region.task, region.walk.source.element, region.walk.target.element), []).append(region)
@@ -62,17 +60,3 @@ def _by_target_phase(region: Region) -> Iterator[Region]:
         yield region._replace(
             walk=walk, batch=tuple(batch), extra_starts=tuple(skipped) if max(counts, default=1) > 1 else ()
         )
-
-
-def _with_tail_apart(region: Region, total: int) -> list[Region]:
-    """A transpose of 4,096 x 4,099 can load vectors in all but its last 3 rows, if those are a region of their own."""
-    walk, task = region.walk, region.task
-    *inner, last = walk.axes
-    bulk_size = last.size - last.size % VECTOR_BYTES
-    if walk.tracks or not (inner and 0 < bulk_size < last.size):
-        return []
-    bulk, tail = walk.cut(len(inner), bulk_size)
-    gains = (
-        schedule(walk, task, total_traffic=total).vectors[0] == 1 < schedule(bulk, task, total_traffic=total).vectors[0]
-    )
-    return [region._replace(walk=bulk), region._replace(walk=tail)] if gains else []

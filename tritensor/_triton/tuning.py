@@ -1,6 +1,7 @@
 """Which setting a plan gets on a card: the stored winner for its pattern, or else the default."""
 
 import os
+import re
 import warnings
 from functools import cache
 from pathlib import Path
@@ -71,7 +72,13 @@ def _winners() -> dict[Key, Tuned]:
     from tritensor._triton import tuning_file
 
     try:
-        return tuning_file.read(path)
+        stored = tuning_file.read(path)
     except tuning_file.UnusableFile as error:
         warnings.warn(f"tritensor is using its default settings: {error}", stacklevel=2)
         return {}
+    return {(card, triton, _renamed(pattern)): tuned for (card, triton, pattern), tuned in stored.items()} | stored
+
+
+def _renamed(pattern: str) -> str:
+    """Files of version 1 call `shifted` by another name, and give its source the target's alignment."""
+    return re.sub(r" ragged items=(\d+)>(\d+) aligned=\d+", r" shifted items=\1>\2 aligned=\1", pattern)

@@ -1,0 +1,125 @@
+"""Estimates of what a schedule asks of a multiprocessor, by which one is chosen. None has been timed on a GPU.
+
+docs/performance.md gives the limits, and `tests/ptx` counts the same things in the compiled code.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import ceil, gcd
+from typing import NamedTuple
+
+from tritensor._plan.walk import VECTOR_BYTES, Axis, Side, Walk, source_bounds
+
+SECTOR_BYTES, LINE_BYTES = 32, 128
+_BANKS = 32
+# What one multiprocessor of an H100 moves at the speed of a plain copy.
+_BYTES_A_CYCLE = 13
+# Each cycle it has 4 issue slots of 32 threads, and L1 passes one wavefront. A cliff starts at 50% and at 80%.
+_MOST_INSTRUCTIONS, _MOST_WAVEFRONTS, _MOST_WASTE = 0.5 * 4 * 32, 0.8, 1.5
+
+
+def strain(walk: Walk, instructions: float, wavefronts: float, waste: float) -> float:
+    """The share of its limit that the scarcest resource needs, so about 1 at the edge of a cliff.
+
+    Instructions and wavefronts, which are passes through L1, are for each item. Waste is the bytes in the sectors
+    touched over those used. The other two resources break ties.
+    """
+    cycles = walk.pair_bytes / _BYTES_A_CYCLE
+    issue, l1 = instructions / cycles / _MOST_INSTRUCTIONS, wavefronts / cycles / _MOST_WAVEFRONTS
+    shares = issue, l1, (waste - 1) / (_MOST_WASTE - 1)
+    return 0.9 * max(shares) + 0.04 * sum(shares)
+
+
+class Runs(NamedTuple):
+    """Contiguous stretches of one side, in bytes."""
+
+    length: float
+    alignment: int  # of their starts
+
+    @classmethod
+    def of(cls, side: Side, items: float, strides: Iterable[int]) -> "Runs":
+        """Stretches of this many items, which start at sums of these strides. An array is taken to start on a line."""
+        size, period = side.element.size, side.period % VECTOR_BYTES
+        return cls(items * size, gcd(LINE_BYTES, side.phase, period, size * gcd(*strides)))
+
+    def touched(self, unit: int, splits: float = 0, split_alignment: int = LINE_BYTES) -> float:
+        """The sectors or lines in a stretch, on average. Where it is split between requests, one may count twice."""
+        alignment = min(self.alignment, unit)
+        twice = splits * (unit - min(alignment, split_alignment))
+        return (-(-self.length // alignment) * alignment + unit - alignment + twice) / unit
+
+    @property
+    def waste(self) -> float:
+        return self.touched(SECTOR_BYTES) * SECTOR_BYTES / self.length
+
+
+def leading(axes: Iterable[Axis], items: float) -> dict[Axis, float]:
+    """The sizes of the box that this many consecutive items along some axes fill."""
+    sizes = {}
+    for axis in axes:
+        sizes[axis] = min(max(items, 1), axis.size)
+        items /= axis.size
+    return sizes
+
+
+def source_runs(walk: Walk, box: dict[Axis, float]) -> tuple[Runs, float]:
+    """Those of a box, and how many it has. Small gaps count as part of a run, since no pattern avoids their sectors."""
+    length, count, starts = 1.0, 1.0, []
+    for axis in sorted(walk.axes, key=lambda axis: abs(axis.source)):
+        size = box.get(axis, 1)
+        if size > 1 and (abs(axis.source) - length) * walk.source.element.size < SECTOR_BYTES / 2:
+            length += (size - 1) * abs(axis.source)
+            starts += [axis.source * ceil(size)] * (size < axis.size)
+        else:
+            count *= size
+            starts.append(axis.source)
+    return Runs.of(walk.source.moved(source_bounds(walk.axes)[0]), length, starts), count
+
+
+def load_wavefronts(walk: Walk, box: dict[Axis, float]) -> float:
+    """Of one load by a warp whose threads are spread over this box."""
+    runs, count = source_runs(walk, box)
+    return min(count * runs.touched(LINE_BYTES), 32)
+
+
+def target_runs(walk: Walk, axes: Sequence[Axis], items: int) -> Runs:
+    """Those of a warp that stores this many consecutive items along some of the walk's axes."""
+    length, inner = 1, []
+    for axis in axes:
+        if axis.target != length:
+            break
+        length *= axis.size
+        inner.append(axis)
+    starts = [axis.target for axis in walk.axes if axis not in inner]
+    # Warps start wherever the one before ends, so most rows are split once more than their length calls for.
+    pieces = (length + items - gcd(length, items)) / items
+    if length > items:
+        starts.append(gcd(items, length) if starts else items)
+    return Runs.of(walk.target, length / pieces, starts)
+
+
+def streaming_strain(
+    walk: Walk, block: int, vector: int, instructions: float, loads: int = 1, wavefronts: float = 0
+) -> float:
+    """For a pattern whose blocks, warps and lanes take consecutive items in the target's order.
+
+    A lane has `vector` items, and takes this many instructions, loads, and wavefronts other than those of its vector.
+    """
+    written = target_runs(walk, walk.axes, 32 * vector)
+    wavefronts += loads * load_wavefronts(walk, leading(walk.axes, 32 * vector)) / 32
+    stores = written.touched(LINE_BYTES) / written.length * walk.target.element.size
+    waste = max(source_runs(walk, leading(walk.axes, block))[0].waste, written.waste)
+    return strain(walk, instructions / vector, wavefronts / vector + stores, waste)
+
+
+def source_offset(index: int, axes: Iterable[Axis]) -> int:
+    offset = 0
+    for axis in axes:
+        index, digit = divmod(index, axis.size)
+        offset += digit * axis.source
+    return offset
+
+
+def gather_wavefronts(offsets: Iterable[int], item_bytes: int) -> int:
+    """Of a warp's load from these places in shared memory: the most distinct words in one bank."""
+    return max(Counter(word % _BANKS for word in {offset * item_bytes // 4 for offset in offsets}).values())

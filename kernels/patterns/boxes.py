@@ -1,0 +1,469 @@
+"""The pattern of every rearrangement that the simpler ones serve badly: odd extents, short runs, high rank.
+
+A block is a *box*, a range of indices on each axis, chosen so that both sides have long contiguous runs in it. Its
+source is copied to shared memory as it lies, gaps aside. That copy is the *stage*. The target's words are then
+gathered from the stage item by item, and stored from each row's own word boundary.
+
+Take HWC bytes turned by a quarter. A box of 3 channels, 32 source columns and 168 source rows is loaded as 168 runs of
+96 bytes, and stored as 32 rows of 504 bytes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
+from typing import ClassVar, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritensor._plan.elements import WORDS
+from tritensor._plan.tasks import Copy
+from tritensor._plan.walk import Axis, Side, Walk, merged, source_bounds
+from tritensor.kernels.lib.indices import Carry, Divisor, Indexer, Locator, Strides, divide, locate, whole_vectors
+from tritensor.kernels.lib.items import advance, load_items, within
+from tritensor.kernels.lib.registers import columns_of, interleave, joined
+from tritensor.kernels.lib.tracks import follow, step
+from tritensor.kernels.patterns.box_search import Box, Capacity, Used, best_box
+from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
+
+
+class Cut(NamedTuple):
+    """How the target's rows are shared out among boxes: first along their length, then by number."""
+
+    boxes: Divisor
+    strides: Strides  # from box to box
+    share: int  # items of a row, or rows, in one box
+    total: int
+
+
+class Gap(NamedTuple):
+    """After every `pitch` items of the stage, the source skips a whole number of vectors."""
+
+    pitch: int
+    magic: int  # 2**32 / pitch, rounded up
+    skipped: int
+
+
+class Stage(NamedTuple):
+    """In source items. Every box is staged at full size, even where it overhangs the walk."""
+
+    span: int  # from the source pointer, which is the walk's lowest item, to just past its highest
+    first: int  # from the source pointer to the walk's first item
+    lowest: int  # from a box's first item to its lowest
+    reach: int  # from a box's lowest item to its highest
+    origin: int  # the place on the stage of a box's first item
+    gaps: tuple[Gap, ...]  # from the longest pitch to the shortest
+
+
+class Sheet(NamedTuple):
+    """The target words that a block's threads locate once, and then repeat at a fixed distance."""
+
+    words: Divisor  # in each of its rows
+    rows: int
+    along_run: int  # 1 if a repeat moves along the rows, and 0 if it moves on to further rows
+    length: int  # of that move, in items or rows
+    strides: Strides
+    last: int  # the last repeat that lies on the stage
+    twist: int  # a mask; see `_words`
+
+
+class Rows(NamedTuple):
+    """A box as rows of the target."""
+
+    starts: Locator
+    items: Locator  # of one row
+
+
+class Geometry(NamedTuple):
+    along: Cut
+    across: Cut
+    outer: Locator
+    stage: Stage
+    sheet: Sheet
+    staged: Rows  # here and in `sheet`, a source stride is one on the stage
+    direct: Rows
+    target_skip: int  # items from the target pointer to the first row
+
+
+@triton.jit
+def boxes(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    tracks: tl.tuple,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    fence: tl.tuple,
+) -> tl.tuple:
+    """Serves any source, and a target whose fastest axis is contiguous. A block is one box.
+
+    A word belongs to the box that has its first item, so the stage reaches a few items into the next box.
+    """
+    along, across = geometry.along, geometry.across
+    block, nth_along = divide(block, along.boxes)
+    block, nth_across = divide(block, across.boxes)
+    read, write = locate(block, geometry.outer)
+    read += geometry.stage.first + nth_along * along.strides.source + nth_across * across.strides.source
+    write += geometry.target_skip + nth_along * along.strides.target + nth_across * across.strides.target
+    tracks = follow(tracks, block, True, geometry.outer)
+    tracks = step(step(tracks, nth_along, along.strides.steps), nth_across, across.strides.steps)
+    items_left = along.total - nth_along * along.share
+    rows = tl.minimum(across.total - nth_across * across.share, across.share)
+
+    stage, skew = _stage(source, read + geometry.stage.lowest, geometry.stage, fence, CONFIG, SOURCE)
+    box = write, items_left, rows
+    pieces = (_words(stage, geometry.stage.origin + skew, target, tracks, box, geometry, CONFIG, TARGET),)
+    if CONFIG.edge_rows:
+        pieces += (_edges(advance(source, read, SOURCE), target, tracks, box, geometry, fence, CONFIG, SOURCE, TARGET),)
+    return pieces
+
+
+@triton.jit
+def _stage(
+    source: tl.tensor, read: tl.tensor, stage: tl.tuple, fence: tl.tuple, CONFIG: tl.constexpr, SOURCE: tl.constexpr
+) -> tl.tuple:
+    """The box's source, flat, and the place in it of its lowest item, which is `read` items from `source`.
+
+    Every item keeps its place within an aligned vector, so a run may start anywhere. Loads are clamped to the whole
+    vectors in the walk's span, which is cheaper than a mask, and the few items beyond those are patched in.
+    """
+    VECTOR: tl.constexpr = CONFIG.source_vector
+    UNSIGNED: tl.constexpr = tl.uint64 if read.dtype == tl.int64 else tl.uint32
+    head = (
+        0 if CONFIG.aligned_source else 0 - whole_vectors(source.to(tl.int64), SOURCE.size).to(read.dtype) & VECTOR - 1
+    )
+    first, skew = whole_vectors(read - head, VECTOR), read - head & VECTOR - 1
+    whole = whole_vectors(stage.span - head, VECTOR)
+    last = first.to(tl.int64) + whole_vectors(skew + stage.reach, VECTOR)
+
+    column, line = tl.arange(0, 128)[None, :], 128 * tl.arange(0, CONFIG.stage // VECTOR // 128)[:, None]
+    # A vector belongs to the run that its last item would be in.
+    place = (column * VECTOR + (VECTOR - 1 - skew) + line * VECTOR).to(tl.uint32)
+    vectors = first + column
+    for k in tl.static_range(len(stage.gaps)):
+        passed = tl.umulhi(place, stage.gaps[k].magic.to(tl.uint32))
+        place -= passed * stage.gaps[k].pitch.to(tl.uint32)
+        vectors += passed.to(read.dtype) * stage.gaps[k].skipped
+    vectors = tl.ravel(vectors + line)
+    clamped = tl.minimum(vectors.to(UNSIGNED), tl.maximum(tl.minimum(last, whole - 1), 0).to(UNSIGNED))
+
+    ITEM: tl.constexpr = source.dtype.element_ty
+    WORD: tl.constexpr = ITEM if VECTOR == 1 else tl.uint32 if SOURCE.size * VECTOR == 4 else tl.uint64
+    pointers = (source + head).to(tl.pointer_type(WORD)) + clamped.to(tl.int64)
+    needed = tl.arange(0, vectors.numel) < CONFIG.used.stage // VECTOR
+    words = tl.load(pointers, within(fence, pointers, needed), other=0)
+    if VECTOR > 1:  # noqa: SIM102
+        if ((first < 0) & (head > 0)) | ((last >= whole) & (head + whole * VECTOR < stage.span)):
+            after = _partial_vector(source, head + whole * VECTOR, stage.span, fence, WORD, SOURCE)
+            words = tl.where(needed & (vectors == whole), after, words)
+            if not CONFIG.aligned_source:
+                words = tl.where(
+                    needed & (vectors == -1),
+                    _partial_vector(source, head - VECTOR, stage.span, fence, WORD, SOURCE),
+                    words,
+                )
+    return tl.ravel(_unpacked(tl.reshape(words, [words.numel, 1]), VECTOR, ITEM)), skew
+
+
+@triton.jit
+def _partial_vector(
+    source: tl.tensor, start: tl.tensor, span: tl.tensor, fence: tl.tuple, WORD: tl.constexpr, SOURCE: tl.constexpr
+) -> tl.tensor:
+    """Put together from those of its items that lie in the walk's span."""
+    word = tl.zeros([], WORD)
+    for k in tl.static_range(WORD.primitive_bitwidth // 8 // SOURCE.size):
+        pointer = source + start + k
+        item = load_items(pointer, within(fence, pointer, (start + k >= 0) & (start + k < span)), SOURCE)
+        word |= item.to(WORD) << 8 * SOURCE.size * k
+    return word
+
+
+@triton.jit
+def _words(
+    stage: tl.tensor,
+    origin: tl.tensor,
+    target: tl.tensor,
+    tracks: tl.tuple,
+    box: tl.tuple,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> tl.tuple:
+    """The piece that holds every whole aligned word of the box's target."""
+    write, items_left, rows = box
+    sheet, staged, direct = geometry.sheet, geometry.staged, geometry.direct
+    VECTOR: tl.constexpr = CONFIG.target_vector
+    index = tl.arange(0, CONFIG.sheet)[None, :].to(rows.dtype)
+    row, word = divide(index, sheet.words)
+    row_start = write + locate(row, direct.starts)[1]
+    place = word * VECTOR + (0 - row_start & VECTOR - 1 if CONFIG.edge_rows else 0)
+    end = tl.minimum(geometry.along.share, items_left - (VECTOR - 1))
+    used = (row < tl.minimum(rows, sheet.rows)) & (place < end)
+    room = tl.where(used, tl.where(sheet.along_run > 0, end - place, rows - row), 0)
+
+    repeat = tl.arange(0, CONFIG.repeats)[:, None].to(rows.dtype)
+    needed = (repeat < CONFIG.used.repeats) & (index < CONFIG.used.sheet)
+    inside = needed & (repeat * sheet.length < room)
+    moved = tl.where(repeat <= sheet.last, repeat * sheet.strides.source, 0)
+    # Threads that are 32 items apart may meet in one bank, so each takes its word's items in another order.
+    twist = (index * VECTOR >> 5) & sheet.twist if CONFIG.twisted else tl.zeros_like(index)
+    # A thread with no word gathers the box's first.
+    row, place, picks = tl.where(used, row, 0), tl.where(used, place, 0), ()
+    row_pick = origin + _staged_offset(row, staged.starts)
+    for k in tl.static_range(VECTOR):
+        pick = row_pick + _staged_offset(place + (k + twist & VECTOR - 1), staged.items)
+        picks += (_flat(pick + moved, CONFIG).to(tl.int32),)
+    # Flat, because Triton would do a 2-D gather with one shuffle for every pair of items.
+    bits = tl.reshape(tl.gather(stage, tl.ravel(interleave(picks)), 0), [inside.numel, VECTOR])
+    if CONFIG.twisted:
+        bits = _untwisted(columns_of(bits), _flat(twist, CONFIG), CONFIG.words)
+
+    # The pointer takes the type of what was gathered, which may be whole words.
+    body = target.to(tl.pointer_type(bits.dtype)) if CONFIG.words else target
+    WIDTH: tl.constexpr = bits.shape[1]
+    pointers = advance(body, whole_vectors(row_start + place, VECTOR), TARGET, WIDTH)
+    pointers = advance(pointers, repeat.to(tl.int64) * whole_vectors(sheet.strides.target, VECTOR), TARGET, WIDTH)
+    item, inside, used = tl.arange(0, WIDTH)[None, None, :], inside[:, :, None], used[:, :, None]
+    tracks = follow(follow(tracks, row[:, :, None], used, direct.starts), place[:, :, None] + item, used, direct.items)
+    tracks = step(tracks, tl.where(inside, repeat[:, :, None], 0), sheet.strides.steps)
+    bits = tl.reshape(bits, [CONFIG.repeats, CONFIG.sheet, WIDTH])
+    return (
+        tl.where(inside if CONFIG.zeroed else needed[:, :, None], bits, 0),
+        pointers[:, :, None] + item,
+        inside,
+        tracks,
+    )
+
+
+@triton.jit
+def _edges(
+    source: tl.tensor,
+    target: tl.tensor,
+    tracks: tl.tuple,
+    box: tl.tuple,
+    geometry: tl.tuple,
+    fence: tl.tuple,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> tl.tuple:
+    """The items before each row's first whole word and after its last, which are few enough to load one by one."""
+    write, items_left, rows = box
+    direct = geometry.direct
+    VECTOR: tl.constexpr = CONFIG.target_vector
+    SLOTS: tl.constexpr = CONFIG.edge_slots
+    index = tl.arange(0, CONFIG.edge_rows * SLOTS)
+    row, slot = (index // SLOTS).to(rows.dtype), index % SLOTS
+    read, row_start = locate(row, direct.starts)
+    row_start += write
+    head = 0 - row_start & VECTOR - 1
+    body = tl.maximum(items_left - head, 0) & -VECTOR
+    place = tl.where(slot < head, slot, slot + body)
+    ours = tl.where(slot < head, items_left == geometry.along.total, head + body < geometry.along.share)
+    inside = ours & (row < rows) & (place < items_left)
+    pointers = advance(source, read + locate(place, direct.items)[0], SOURCE)
+    bits = load_items(pointers, within(fence, pointers, inside), SOURCE)
+    tracks = follow(follow(tracks, row, inside, direct.starts), place, inside, direct.items)
+    return bits, advance(target, row_start + place, TARGET), inside, tracks
+
+
+@triton.jit
+def _staged_offset(place: tl.tensor, axes: tl.tuple) -> tl.tensor:
+    """As `locate`, for a locator from `_small`."""
+    place = place.to(tl.int32)
+    offset = place * axes.first.source.to(tl.int32)
+    for k in tl.static_range(len(axes.carries)):
+        place = tl.umulhi(place.to(tl.uint32), axes.carries[k].magic.to(tl.uint32)).to(tl.int32)
+        offset += place * axes.carries[k].adds.source.to(tl.int32)
+    return offset
+
+
+@triton.jit
+def _flat(values: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """One row for each word of each repeat."""
+    values += tl.zeros([CONFIG.repeats, CONFIG.sheet], values.dtype)
+    return tl.reshape(values, [CONFIG.repeats * CONFIG.sheet, 1])
+
+
+@triton.jit
+def _untwisted(items: tl.tuple, twist: tl.tensor, AS_WORD: tl.constexpr) -> tl.tensor:
+    """A word's items rotated by `twist` places, which for a whole word is one funnel shift."""
+    if AS_WORD:
+        BITS: tl.constexpr = 32 // len(items)
+        word, shift = joined(items), (twist * BITS).to(tl.uint32)
+        result = word << shift | word >> (0 - shift & 31)
+    else:
+        for distance in tl.static_range(1, len(items) // 2 + 1):
+            rotated = ()
+            for k in tl.static_range(len(items)):
+                rotated += (tl.where(twist & distance != 0, items[(k + len(items) - distance) % len(items)], items[k]),)
+            items = rotated
+        result = interleave(items)
+    return result
+
+
+@triton.jit
+def _unpacked(words: tl.tensor, ITEMS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    items = ()
+    for k in tl.static_range(ITEMS):
+        items += ((words >> DTYPE.primitive_bitwidth * k).to(DTYPE),)
+    return interleave(items)
+
+
+_STAGE_BYTES = 16384
+# Each trimmed size is a compilation of its own, so it must lower the strain by this much.
+_TRIMMING_MUST_GAIN = 0.11
+# Fewer repeats mean a larger sheet, which costs more to locate but fits more kinds of box.
+_REPEATS = (16, 8, 4)
+# For one thread, which keeps every item's place in a register.
+_MOST_SHEET_WORDS = 8
+
+
+@dataclass(frozen=True)
+class Boxes(Capacity, Pattern):
+    kernel: ClassVar = boxes
+    lanes: ClassVar = 1
+
+    aligned_source: bool  # the walk's lowest item starts a vector
+    zeroed: bool  # the task looks at masked bits
+    trimmed: bool  # `fit` may lower `used` to what one walk needs
+
+    def fit(self, problem: Problem) -> Schedule | None:
+        walk = _halved(problem)
+        if not (
+            walk.axes[0].target == 1
+            and (_takes_words(problem) or not self.words)
+            and _may_load(walk, self.source_vector)
+            and (_lowest(walk).aligned_to(self.source_vector) or not self.aligned_source)
+        ):
+            return None
+        trim = self.trimmed and problem.alone
+        if not (box := best_box(walk, self, problem.to_beat - trim * _TRIMMING_MUST_GAIN, trim)):
+            return None
+        # For a task that takes items, even a twist of nothing costs instructions.
+        twisted = self.twisted and bool(box.twist or self.words or not problem.alone)
+        return _schedule(problem._replace(walk=walk), replace(self, twisted=twisted, used=box.used), box)
+
+
+def configs(problem: Problem) -> Iterator[Boxes]:
+    walk = _halved(problem)
+    if walk.item_bytes == 16 or not problem.large:
+        return
+    # Wide offsets take two registers each, and so does an item whose terms are loaded for it alone.
+    own_terms = isinstance(problem.task, Copy) and any(walk.axes[0].tracks)
+    doublings = problem.block_doublings - own_terms - (problem.indexer.bits == 64)
+    stage = problem.doubled(doublings).setting.scale(_STAGE_BYTES // walk.item_bytes)
+    threads, word = problem.setting.threads, max(4 // walk.target.element.size, 1)
+    read = 4 if walk.source.element.size < 4 and _may_load(walk, 4) else 1
+    stage = min(max(stage, 4 * threads), _STAGE_BYTES // walk.item_bytes * problem.setting.warps // 4)
+    # Narrow items leave so few instructions to spare that it can pay to spread the set-up over twice as many.
+    wide_read = 8 if walk.item_bytes == 1 else read
+    stages = [(stage, read), *[(2 * stage, wide_read)] * (word > 1 and not doublings and _may_load(walk, wide_read))]
+
+    def sized(stages: list[tuple[int, int]], vector: int, edges: bool, trimmed: bool) -> Iterator[Boxes]:
+        for most_repeats, (items, read) in product(_REPEATS, stages):
+            repeats = min(most_repeats, items // vector // threads)
+            used = Used(items, items // vector // repeats, repeats)
+            edge_rows = 16 * repeats // vector if edges else 0
+            capacity = items, read, vector, repeats, edge_rows, vector > 1, vector > 1 and _takes_words(problem), used
+            if used.sheet <= _MOST_SHEET_WORDS * threads:
+                yield Boxes(*capacity, _lowest(walk).aligned_to(read), not isinstance(problem.task, Copy), trimmed)
+
+    yield from sized(stages, word, word > 1, False)
+    if word > 1:
+        yield from sized([(max(stage // word, 4 * threads), read)], 1, False, False)
+    if problem.alone:
+        yield from sized(stages, word, False, True)
+        yield from sized(stages, word, True, True) if word > 1 else ()
+
+
+def _takes_words(problem: Problem) -> bool:
+    # A word may cross from one axis to the next, and so from one place on a track to another.
+    return problem.words and not problem.walk.tracks
+
+
+def _lowest(walk: Walk) -> Side:
+    return walk.source.moved(source_bounds(walk.axes)[0])
+
+
+def _may_load(walk: Walk, vector: int) -> bool:
+    """The walk's span must hold a whole vector, and no vector may cross a fence."""
+    low, high = source_bounds(walk.axes)
+    return high - low >= 2 * vector - 2 and walk.source.fence_alignment % (vector * walk.source.element.size) == 0
+
+
+def _halved(problem: Problem) -> Walk:
+    """Triton cannot gather 16-byte items, so a plain copy takes them as pairs of halves."""
+    walk = problem.walk
+    if walk.item_bytes < 16 or not (_takes_words(problem) and isinstance(problem.task, Copy)):
+        return walk
+    halves = walk._replace(source=walk.source._replace(element=WORDS[8]), target=walk.target._replace(element=WORDS[8]))
+    return halves.along([Axis(2, 1, 1), *(axis.stepped(2, axis.size) for axis in walk.axes)])
+
+
+def _schedule(problem: Problem, config: Boxes, box: Box) -> Schedule | None:
+    walk, indexer, axes, staging = box.walk, problem.indexer, box.walk.axes, box.staging
+
+    def cut(places: list[int]) -> Cut:
+        count = box.boxes_along(places[-1]) if places else 1
+        between = axes[places[-1]].stepped(box.sizes[places[-1]], count) if count > 1 else axes[0].stepped(0, 1)
+        total = prod(axes[k].size for k in places)
+        return Cut(indexer.divisor(count), indexer.strides(between), box.count(places), total)
+
+    low, high = source_bounds(axes)
+    box_low, box_high = source_bounds(axes[k]._replace(size=size) for k, size in staging.sizes.items())
+    if box_high - box_low + config.source_vector >= 2 ** (indexer.bits - 1):
+        return None
+    stage = Stage(
+        span=high - low + 1,
+        first=-low,
+        lowest=box_low,
+        reach=box_high - box_low,
+        origin=sum((size - 1) * staging.pitches[k] for k, size in staging.sizes.items() if axes[k].source < 0),
+        gaps=tuple(
+            Gap(pitch, _small_magic(indexer, pitch), (stride - pitch) // config.source_vector)
+            for pitch, stride in staging.gaps[::-1]
+        ),
+    )
+    (words, rows, length), last = box.sheet, ceil_div(box.sizes[box.repeated], box.stride) - 1
+    repeat = indexer.strides(box.on_stage([box.repeated])[0].stepped(box.stride, 1))
+    skip = walk.target.phase // walk.target.element.size % config.target_vector
+    # Each rank is a compilation, but bytes cannot spare the instructions for an idle axis.
+    least_rank = 1 if config.target_vector == 4 else 2
+    geometry = Geometry(
+        cut(box.run),
+        cut(box.rows),
+        indexer.locator(merged(axis for k, axis in enumerate(axes) if k not in box.sizes)),
+        stage,
+        Sheet(indexer.divisor(words), rows, int(box.repeated == box.run[-1]), length, repeat, last, box.twist),
+        Rows(_small(indexer, box.on_stage(box.rows)), _small(indexer, box.on_stage(box.run)).padded(least_rank)),
+        Rows(
+            indexer.locator([axes[k] for k in box.rows]), indexer.locator([axes[k] for k in box.run]).padded(least_rank)
+        ),
+        skip,
+    )
+    sizes = " x ".join(str(box.sizes[k]) for k in sorted(box.sizes, reverse=True))
+    return problem.schedule(
+        config,
+        f"boxes of {sizes} items are rearranged in shared memory",
+        geometry,
+        box.blocks,
+        box.strain,
+        source=_lowest(walk),
+        target=walk.target.moved(-skip),
+        vectors=(config.source_vector if config.aligned_source else 1, config.target_vector),
+    )
+
+
+def _small(indexer: Indexer, axes: list[Axis]) -> Locator:
+    """For indices as small as a box's, whose divisions need no shift."""
+    first, carries = indexer.locator(axes)
+    small = (Carry(_small_magic(indexer, axis.size), 0, carry.adds) for axis, carry in zip(axes, carries, strict=False))
+    return Locator(first, tuple(small))
+
+
+def _small_magic(indexer: Indexer, size: int) -> int:
+    return indexer.signed(ceil_div(2**32, size))
