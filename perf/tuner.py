@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tritensor._arrays.devices import gpu_index, has_gpu
 from tritensor._executor import DryExecutor, Executor
+from tritensor._plan.regions import Plan
 from tritensor._selection import using
 from tritensor._triton import tuning
 from tritensor.kernels.schedule import DEFAULT_SETTING, SETTINGS, Setting
@@ -88,15 +89,17 @@ def _figures(race: Race, of_its_pattern: list[Race]) -> Record:
     }
 
 
+def plans_of(workload: Workload) -> list[Plan]:
+    function, arguments, options = workload.case().dry_call()
+    with using(dry := DryExecutor(), dry):
+        function(*arguments, **options)
+    return dry.plans
+
+
 def _pattern_of(workload: Workload) -> str | None:
     # A comparison that stops at once has nothing to tune.
-    if workload.op == "unequal":
-        return None
-    log = DryExecutor()
-    function, arguments, options = workload.case().dry_call()
-    with using(log, log):
-        function(*arguments, **options)
-    return tuning.pattern_of(max(log.plans, key=lambda plan: plan.traffic)) if log.plans else None
+    plans = [] if workload.op == "unequal" else plans_of(workload)
+    return tuning.pattern_of(max(plans, key=lambda plan: plan.traffic)) if plans else None
 
 
 def _race(workload: Workload, machine: Machine, rejected: list[str]) -> Race:

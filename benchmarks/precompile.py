@@ -1,0 +1,54 @@
+"""Fills Triton's disk cache with the kernels of WORKLOADS, on every core.
+
+A sweep compiles one kernel at a time, and the GPU stands idle meanwhile. With no GPU, this compiles for sm_90.
+"""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib import import_module
+
+import click
+
+from tritensor._arrays.devices import has_gpu
+from tritensor._triton import internals, targets, tuning
+from tritensor._triton.launch import launches_for
+from tritensor.kernels.schedule import DEFAULT_SETTING, SETTINGS
+from tritensor.perf.schema import Workload
+from tritensor.perf.tuner import plans_of
+from tritensor.perf.workloads import select
+
+# Each holds a context on the GPU, of about half a gigabyte.
+_MOST_PROCESSES = 14
+
+
+def compile_workload(workload: Workload, every_setting: bool) -> int:
+    """Gives the number of launches that are now ready."""
+    on_gpu, ready = has_gpu(), 0
+    card = internals.active_driver().get_current_target() if on_gpu else targets.named_target(targets.DEFAULT_TARGET)
+    for plan in plans_of(workload):
+        for setting in SETTINGS if every_setting and tuning.pattern_of(plan) else [DEFAULT_SETTING]:
+            for launch in launches_for(plan, targets.has_native_float8(card), setting):
+                compiled, ready = targets.compiled_for(launch.variant, card), ready + 1
+                if on_gpu:
+                    # Loading it makes Triton 3.6 build its launcher from C, which takes about as long again.
+                    compiled[launch.grid]
+    return ready
+
+
+@click.command(help=__doc__)
+@click.argument("workloads", nargs=-1)
+@click.option("--every-setting", is_flag=True, help="All that `tritensor tune` tries, and not only the default.")
+def main(workloads: tuple[str, ...], every_setting: bool) -> None:
+    chosen = select(workloads or None)
+    # Once, for all the processes. It does not start CUDA, which could not be forked.
+    import_module("torch")
+    processes = min(len(os.sched_getaffinity(0)), len(chosen), _MOST_PROCESSES)
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+        ready = sum(pool.map(partial(compile_workload, every_setting=every_setting), chosen))
+    click.echo(f"{ready} launches of {len(chosen)} workloads are compiled.")
+
+
+if __name__ == "__main__":
+    main()
