@@ -1,4 +1,4 @@
-"""Host costs, which need no GPU: a descriptor beside a torch view, and a call beside a bare Triton dispatch.
+"""Host costs, which need no GPU: a descriptor, a call beside a bare Triton dispatch, and what `accelerate` adds.
 
 Run from the checkout: python -m benchmarks.host_time
 """
@@ -28,10 +28,10 @@ def plain_copy(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl
     tl.store(target + index, tl.load(source + index, index < count), index < count)
 
 
-def microseconds(*calls: Callable[[], object]) -> list[float]:
-    """The best of 200 rounds, taken in turn so that all see the same machine."""
-    rounds = [[timeit.timeit(call, number=200) / 200 * 1e6 for call in calls] for _ in range(200)]
-    return [min(times) for times in zip(*rounds, strict=True)]
+def microseconds(*calls: Callable[[], object], rounds: int = 200) -> list[float]:
+    """The best of the rounds, taken in turn so that all see the same machine."""
+    taken = [[timeit.timeit(call, number=200) / 200 * 1e6 for call in calls] for _ in range(rounds)]
+    return [min(times) for times in zip(*taken, strict=True)]
 
 
 def resident_bytes() -> int:
@@ -67,17 +67,46 @@ def calls() -> dict[str, Callable[[], object]]:
 
 def call_rows() -> list[tuple[str, float, float]]:
     source, target = torch.empty(4096), torch.empty(4096)
-    with tempfile.TemporaryDirectory() as folder, NullGpus(folder, execute=False).host_as_gpu():
-        times = {
-            name: microseconds(call, lambda: plain_copy[(4,)](source, target, 4096, BLOCK=1024))
-            for name, call in calls().items()
-        }
+    times = {
+        name: microseconds(call, lambda: plain_copy[(4,)](source, target, 4096, BLOCK=1024))
+        for name, call in calls().items()
+    }
     return [(f"{name}, µs", ours, bare) for name, (ours, bare) in times.items()]
 
 
+def accelerated_rows() -> list[tuple[str, float, float]]:
+    """On small tensors, with `min_bytes` set so that each call is left, or taken, for the reason given."""
+    x, y, half = torch.ones(4, 4), torch.ones(4, 4), torch.ones(4, 4).half()
+    turned = x.T
+    timed: dict[str, tuple[Callable[[], object], int | None]] = {
+        "add, which is not overridden": (partial(x.add, y), None),
+        "copy_, too small": (partial(y.copy_, turned), None),
+        "flip, too small": (partial(x.flip, 0), None),
+        "cat, too small": (partial(torch.cat, [x, y]), None),
+        "equal, too small": (partial(x.equal, y), None),
+        "copy_ of a number": (partial(y.copy_, 2.0), None),  # type: ignore[arg-type]
+        "copy_, dense": (partial(half.copy_, x), 0),
+        "copy_, left for its cast": (partial(half.copy_, turned), 0),
+        "copy_, left for its overlap": (partial(y[:, :2].copy_, y[:, 2:]), 0),
+        "copy_, taken": (partial(y.copy_, turned), 0),
+        "cat, taken": (partial(torch.cat, [x, y]), 0),
+    }
+    rows = []
+    for name, (call, min_bytes) in timed.items():
+        ours, plain = [], []
+        for _ in range(20):
+            plain += microseconds(call, rounds=10)
+            with tt.accelerate(device="cpu", min_bytes=min_bytes):
+                ours += microseconds(call, rounds=10)
+        rows.append((f"{name}, µs", min(ours), min(plain)))
+    return rows
+
+
 if __name__ == "__main__":
-    for peer, measure in (("torch", descriptor_rows), ("bare dispatch", call_rows)):
+    with tempfile.TemporaryDirectory() as folder, NullGpus(folder, execute=False).host_as_gpu():
+        tables = {"torch": descriptor_rows(), "bare dispatch": call_rows(), "no accelerate": accelerated_rows()}
+    for peer, rows in tables.items():
         table = Table("", "tritensor", peer, "ratio")
-        for name, ours, theirs in measure():
+        for name, ours, theirs in rows:
             table.add_row(name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}")
         Console().print(table)

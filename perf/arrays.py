@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import tritensor as tt
 from tritensor._arrays.devices import CPU
-from tritensor._arrays.storage import FixedStorage
 from tritensor._layout import views
 from tritensor._layout.arguments import as_int, as_ints, wrap_dim
 from tritensor._layout.indexing import indexed
-from tritensor._layout.layout import Ints, Layout, pack, reach
+from tritensor._layout.layout import Ints, Layout, reach
 from tritensor._plan.elements import ELEMENTS
+from tritensor._tensor import unbacked
 
 _VIEW_FORMS = (
     '["permute", dims], ["flip", dims], ["reshape", shape], ["expand", shape] or ["slice", dim, start, stop, step]'
@@ -59,9 +59,7 @@ class Strided(NamedTuple):
         return tt.wrap(array).flipped(self.flips) if self.flips else array
 
     def unbacked(self, address: int) -> tt.Tensor:
-        """Over a made-up address: only for executors that move no data."""
-        storage = FixedStorage(None, CPU, True, address, 2**60)
-        return tt.Tensor._over(storage, ELEMENTS[self.dtype], pack(self.shape, self.strides, self.offset))
+        return unbacked(address, CPU, ELEMENTS[self.dtype], Layout(self.shape, self.strides, self.offset))
 
 
 def layout_after(layout: Layout, steps: Sequence[Sequence[Any]]) -> Layout:

@@ -16,6 +16,7 @@ from tritensor.perf import explaining, results, tables, tuner
 from tritensor.perf.machines import Machine, machine_for
 from tritensor.perf.peers import PEERS
 from tritensor.perf.recording.command import record_script
+from tritensor.perf.running import run_script
 from tritensor.perf.sweeping import Record, measure, runs_of
 from tritensor.perf.terminal import (
     FILE,
@@ -51,6 +52,7 @@ def main() -> None:
 
 
 main.add_command(record_script)
+main.add_command(run_script)
 
 
 @main.command()

@@ -68,6 +68,9 @@ def test_each_idiom_gives_what_torch_does():
 def test_the_commands(line, tmp_path, monkeypatch):
     """On the CPU, at small sizes, with no real clock or C++ compiler."""
     (tmp_path / "mine.json").write_text(blocks("docs/sweeps.md", "json")[0])
+    (tmp_path / "train.py").write_text("import torch; torch.ones(1024, 1024).T.contiguous()")
+    monkeypatch.setattr(sys, "argv", sys.argv[:])
+    monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(machines, "HOST_TRAFFIC", 2**16)
     monkeypatch.setattr(clocks, "wall_clock", lambda call, repeats: [1.0] * repeats)

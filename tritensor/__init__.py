@@ -3,6 +3,7 @@
 import sys as _sys
 
 from tritensor import distributed
+from tritensor._accelerate.acceleration import accelerate
 from tritensor._comparing.compare import compare
 from tritensor._comparing.equal import equal
 from tritensor._comparing.fingerprint import fingerprint
@@ -31,6 +32,7 @@ __all__ = [
     "Comparison",
     "StateComparison",
     "Tensor",
+    "accelerate",
     "assert_close",
     "cat",
     "compare",

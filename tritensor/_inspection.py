@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from tritensor._arrays import kinds
 from tritensor._arrays.devices import has_gpu
-from tritensor._arrays.storage import FixedStorage
 from tritensor._comparing.compare import compare
 from tritensor._comparing.equal import equal
 from tritensor._comparing.fingerprint import fingerprint
-from tritensor._layout.layout import pack
 from tritensor._moves.crop import crop
 from tritensor._moves.flip import contiguous, copy, flip, flip_
 from tritensor._moves.join import cat, stack
@@ -19,7 +17,7 @@ from tritensor._moves.views import reshape
 from tritensor._optional import require
 from tritensor._plan.forms import CPU
 from tritensor._selection import using
-from tritensor._tensor import Tensor
+from tritensor._tensor import unbacked
 
 if TYPE_CHECKING:
     from tritensor._triton.report import Report
@@ -88,6 +86,6 @@ def _described(value: Any, storages: list[object]) -> Any:
     if not any(memory is known for known in storages):
         storages.append(memory)
     place = next(place for place, known in enumerate(storages, 1) if known is memory)
-    storage = FixedStorage(None, CPU if value.is_meta else form.device, True, place * _ROOM, _ROOM)
     element = kinds.torch_tensors().element_of(value.dtype, value.is_conj(), value.is_neg())
-    return Tensor._over(storage, element, pack(form.shape, form.strides, value.storage_offset()))
+    layout = form.layout._replace(offset=value.storage_offset())
+    return unbacked(place * _ROOM, CPU if value.is_meta else form.device, element, layout)

@@ -461,6 +461,11 @@ def wrap(obj: object) -> Tensor:
     return Tensor._over(storage, element, pack(form.shape, form.strides, offset))
 
 
+def unbacked(address: int, device: str, element: Element, layout: Layout) -> Tensor:
+    """Over a made-up address: only for executors that move no data."""
+    return Tensor._over(FixedStorage(None, device, True, address, 2**60), element, pack(*layout))
+
+
 @untraced
 def empty(
     shape: IntsLike, *, dtype: DType = "float32", device: Device = "cpu", memory_format: MemoryFormat = "contiguous"

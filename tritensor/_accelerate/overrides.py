@@ -22,6 +22,7 @@ Wrapper = Callable[[Kernel], Kernel]
 ANY_DEVICE = "BackendSelect"
 
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_HOST = torch.device("cpu")
 
 _lock = threading.RLock()
 _active: list["Override"] = []
@@ -57,12 +58,15 @@ def torch_kernel(name: str, key: str) -> Kernel:
     )
     if name != "copy_":
         return call
+    if key != ANY_DEVICE:
+        # A copy to the host waits for the GPU, and a data loader's threads must not wait with it.
+        call = torch_internals.composite_kernel(op, key) or call
 
     def copy_(keys: Any, target: torch.Tensor, source: Any, *rest: Any) -> Any:
         if not isinstance(source, torch.Tensor):
             # torch wraps a number in a 0-d tensor, which reaches Python as the number again.
             dtype = torch.uint64 if type(source) is int and source >= 2**63 else _NUMBER_DTYPES[type(source)]
-            source = torch.tensor(source, dtype=dtype, device="cpu")
+            source = torch.scalar_tensor(source, dtype=dtype, device=_HOST)
         return call(keys, target, source, *rest)
 
     return copy_

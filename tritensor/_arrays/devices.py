@@ -10,6 +10,12 @@ from tritensor._plan.forms import CPU as CPU
 
 # Called just before the host waits for an answer from a GPU. A benchmark stops its clock of the device there.
 before_read_back: ContextVar[Callable[[], object]] = ContextVar("before_read_back", default=lambda: None)
+# Set while torch could do the work in our place. Nothing is then compiled during the capture of a CUDA graph.
+has_fallback = ContextVar("has_fallback", default=False)
+
+
+class DuringCapture(RuntimeError):
+    pass
 
 
 def as_device(device: Any) -> str:
@@ -31,6 +37,12 @@ def as_device(device: Any) -> str:
 
 def has_gpu() -> bool:
     return installed("torch") and bool(require("torch").cuda.is_available())
+
+
+def check_not_capturing() -> None:
+    cuda = require("torch").cuda
+    if cuda.is_initialized() and cuda.is_current_stream_capturing():
+        raise DuringCapture("the current stream is capturing a CUDA graph")
 
 
 def gpu_index(device: str) -> int:

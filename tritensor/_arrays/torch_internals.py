@@ -22,6 +22,7 @@ SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 # Also true in a frame that Dynamo has skipped, because it would still trace the frames below.
 dynamo_is_watching = get_eval_frame_callback
 
+_has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)
 _PLAIN = torch.Tensor, torch.nn.Parameter
 # Subclasses with which torch itself stands in for a plain tensor.
 _STAND_INS = {
@@ -88,6 +89,11 @@ def is_known_type(cls: type) -> bool:
 def is_only_its_memory(cls: type) -> bool:
     """A subclass can mean more than its memory only by taking ops over below autograd."""
     return cls in _PLAIN or cls.__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+
+
+def means_its_bytes(tensor: torch.Tensor) -> bool:
+    """False for a lazy conjugate, negation or zero, and for a tensor with the named dims of torch 2.11."""
+    return not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor() or _has_names(tensor))
 
 
 def is_eager(tensor: torch.Tensor) -> bool:
@@ -198,3 +204,14 @@ def to_device_kernel(operator: Any) -> Callable[..., Any]:
     """For a kernel at the BackendSelect key: calls the next one, given the key set and the arguments."""
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     return lambda keys, *arguments, **options: operator.redispatch(keys & below, *arguments, **options)
+
+
+def composite_kernel(operator: Any, key: str) -> Callable[..., Any] | None:
+    """The one kernel that an op such as `copy_` has for every device, unless `key` has its own.
+
+    It lets other threads run, where the `call_boxed` of `torch.library.get_kernel` would hold Python's lock.
+    """
+    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+        return None
+    no_device, redispatch = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined), operator._handle.redispatch_boxed
+    return lambda keys, *arguments: redispatch(no_device, *arguments)

@@ -37,6 +37,11 @@ def scheduled(plan: Plan, setting: Setting) -> list[Scheduled]:
     return found
 
 
+def main_region(plan: Plan) -> Scheduled:
+    """The one with the most traffic, at the default setting."""
+    return max(scheduled(plan, Setting()), key=lambda pair: pair.region.traffic)
+
+
 def _bytes_visited(plan: Plan) -> int:
     each = (r.walk.items * r.walk.pair_bytes * r.samples // (2 if r.chooses else 1) for r in plan.regions)
     return sum(each)

@@ -5,6 +5,7 @@ from typing import Any
 
 from triton.backends.compiler import GPUTarget
 
+from tritensor._arrays import devices
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._triton.internals import compile_variant, language_lock
 from tritensor._triton.launch import Variant
@@ -41,4 +42,6 @@ def compiled_for(variant: Variant, target: GPUTarget, device: str | None = None)
 @lru_cache(CACHE_SIZE)
 def _compiled(variant: Variant, target: GPUTarget, device: str | None) -> Any:
     """A compiled kernel binds itself to the device that first runs it, so each device has its own."""
+    if devices.has_fallback.get():
+        devices.check_not_capturing()
     return compile_variant(variant, target)

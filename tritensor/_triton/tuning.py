@@ -12,7 +12,6 @@ from platformdirs import user_cache_path
 from tritensor._optional import require
 from tritensor._plan.regions import Plan
 from tritensor._plan.tasks import Copy
-from tritensor._triton.scheduling import is_large_plan, scheduled
 from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 
 # Card, Triton version, pattern.
@@ -32,9 +31,12 @@ def tuning_path() -> Path:
 
 def pattern_of(plan: Plan) -> str | None:
     """What plans that should share a setting have in common. Small ones are bound by the host, and have none."""
+    # The patterns import Triton, which `tritensor bench` on a CPU does without.
+    from tritensor._triton.scheduling import is_large_plan, main_region
+
     if not is_large_plan(plan):
         return None
-    region, schedule = max(scheduled(plan, DEFAULT_SETTING), key=lambda pair: pair.region.traffic)
+    region, schedule = main_region(plan)
     walk, task = region.walk, region.task
     items = f"{walk.source.element.size}>{walk.target.element.size}"
     accesses = ">".join(
@@ -50,17 +52,19 @@ def key_of(pattern: str, index: int) -> Key:
 
 
 def setting_for(plan: Plan, index: int) -> Setting:
-    return tuned_for(plan, index).setting
+    pattern = pattern_of(plan) if _winners() else None
+    return tuned_for(pattern, index).setting if pattern else DEFAULT_SETTING
 
 
-def tuned_for(plan: Plan, index: int) -> Tuned:
+@cache
+def tuned_for(pattern: str, index: int) -> Tuned:
     winners = _winners()
-    pattern = pattern_of(plan) if winners else None
-    return winners.get(key_of(pattern, index), Tuned()) if pattern else Tuned()
+    return winners.get(key_of(pattern, index), Tuned()) if winners else Tuned()
 
 
 def forget() -> None:
     _winners.cache_clear()
+    tuned_for.cache_clear()
 
 
 @cache
