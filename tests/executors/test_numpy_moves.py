@@ -13,6 +13,7 @@ VIEWS = [
     ((9, 40, 11), lambda x: x.transpose(1, 0, 2), "_runs_as_items"),
     ((9, 40, 2), lambda x: x[:, ::-1], "_runs_as_items"),
     ((9, 133), lambda x: x[:, ::-1], "_reverse_by_words"),
+    ((3, 5, 301), lambda x: x.transpose(1, 0, 2)[..., ::-1], "_staged"),
     ((50, 40, 3), lambda x: x[:, ::-1], "_by_last_indices"),
     ((3, 2000), lambda x: x.T, "_by_last_indices"),
     ((3000, 3, 3), lambda x: x.transpose(0, 2, 1)[:, ::-1], "_by_last_indices"),

@@ -31,8 +31,8 @@ def threads_that_meet(number):
     barrier, seen = threading.Barrier(number, timeout=20), set()
 
     def work(piece):
-        seen.add(threading.get_ident())
-        if piece < number:
+        if threading.get_ident() not in seen:
+            seen.add(threading.get_ident())
             barrier.wait()
 
     run_pieces(work, range(50))
@@ -94,13 +94,12 @@ def test_the_callers_error_settings_are_never_changed():
 
 def test_a_pool_threads_error_is_raised_and_no_array_is_kept(use_threads):
     use_threads(2)
-    caller, barrier, array = threading.current_thread(), threading.Barrier(2, timeout=20), np.zeros(1)
+    caller, array = threading.current_thread(), np.zeros(1)
 
     def work(piece, array=array):
-        if piece < 2:
-            barrier.wait()
         if threading.current_thread() is not caller:
             raise MemoryError("no room")
+        time.sleep(0.001)
 
     with pytest.raises(MemoryError, match="no room"):
         run_pieces(work, count())

@@ -14,7 +14,7 @@ from tritensor._numpy.blocks import Array, blocks_of, count_blocks, distinct, in
 from tritensor._numpy.casts import cast, resolve
 from tritensor._numpy.converters import convert, converter
 from tritensor._numpy.restriding import LONG_RUN_BYTES, assign, needs_no_trick, packed, restride
-from tritensor._numpy.threads import run_pieces, thread_count
+from tritensor._numpy.threads import PIECES_PER_THREAD, run_pieces, thread_count
 from tritensor._plan.elements import Element
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Walk
@@ -27,8 +27,6 @@ Job = tuple[Move, tuple[Array, ...]]
 
 # Below this, setting up any of the tricks costs more than it saves.
 _FEW_ITEMS = 4096
-# Enough that the threads finish together, even if one starts late.
-_PIECES_PER_THREAD = 4
 # Ctrl-C waits for the pieces that have begun.
 _MOST_BLOCKS_PER_PIECE = 32
 
@@ -84,7 +82,7 @@ def _blocks_per_piece(size: float, threads: int, target: Array, source: Array) -
     if np.may_share_memory(target, source):
         # The two sides interleave, so NumPy copies the whole piece aside.
         return 1
-    return min(ceil(size if threads == 1 else size / (threads * _PIECES_PER_THREAD)), _MOST_BLOCKS_PER_PIECE)
+    return min(ceil(size if threads == 1 else size / (threads * PIECES_PER_THREAD)), _MOST_BLOCKS_PER_PIECE)
 
 
 def _run_batch(batch: list[Job]) -> None:

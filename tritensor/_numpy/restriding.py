@@ -25,6 +25,7 @@ _CACHE_LINE_BYTES = 64
 _CACHED_LINES = 1024
 # The items that NumPy moves without a call to `memmove`.
 _WORDS = {2: "u2", 4: "u4", 8: "u8", 16: "c16"}
+_SWAPPED = {size: np.dtype(f"u{size}").newbyteorder() for size in (2, 8)}
 
 
 def assign(target: Array, source: Array) -> None:
@@ -77,16 +78,17 @@ def _choose(axes: Sequence[Axis], item_bytes: int) -> Method:
         # An item of an odd size goes through `memmove`, which takes as long as 6 words.
         if run_bytes in _WORDS or inner.size > 5 or run_bytes > 20 or not loop:
             return _runs_as_items
-    if -inner.source == inner.target == item_bytes < 3 and run_bytes >= 48:
-        return _reverse_by_words if item_bytes == 1 else partial(in_blocks, item_bytes, _reverse_by_words)
     method: Method = partial(_by_last_indices, loop) if loop else assign
+    if -inner.source == inner.target == item_bytes < 3 and run_bytes >= 48:
+        method, loop = _reverse_by_words, 0
     if item_bytes <= 8 and _stalls(axes, loop):
-        # Small blocks keep the loop to 512 lines, which is all that an L1 cache may hold.
+        # Small blocks keep a transpose's loop to 512 lines, which is all that an L1 cache may hold.
         return partial(in_blocks, max(2 * item_bytes, 4), partial(_staged, len(axes) - 1 - loop, method))
     # The source's fastest axis comes back to each line that the axes inside it have read.
     fastest = min(range(len(axes)), key=lambda k: abs(axes[k].source) or inf)
-    if not loop and prod(axis.size for axis in axes[:fastest]) <= _CACHED_LINES:
-        return assign
+    one_pass = method is assign or (method is _reverse_by_words and item_bytes == 1)
+    if one_pass and prod(axis.size for axis in axes[:fastest]) <= _CACHED_LINES:
+        return method
     return partial(in_blocks, 2 * item_bytes, method)
 
 
@@ -106,14 +108,16 @@ def _loop_axis(axes: Sequence[Axis], item_bytes: int) -> int:
 
 
 def _stalls(axes: Sequence[Axis], loop: int) -> bool:
-    """Whether the loop reads down the columns of far-apart rows, in a way that keeps it waiting for memory.
-
-    Rows a multiple of 256 bytes apart evict each other from the cache. Rows that start anywhere in a line miss one
-    at a time. Other whole numbers of lines miss together, and were faster left alone among 600 random layouts.
-    """
+    """Whether the loop reads in an order that keeps it waiting for memory. The bounds were timed on random layouts."""
+    size, step = axes[loop].size, axes[loop].source
+    if -_CACHE_LINE_BYTES < step < 0 and 256 < size * -step <= 16384 and axes[loop + 1 :]:
+        # Each row runs backwards and ends before the prefetcher has caught on.
+        return True
     comes_back = any(0 < abs(axis.source) < _CACHE_LINE_BYTES for axis in axes[loop + 1 :])
     far_apart = any(abs(axis.source) >= 256 for axis in axes[: loop + 1])
-    return comes_back and far_apart and axes[loop].size > 8 and axes[loop].source % 256 not in (64, 128, 192)
+    # Rows a multiple of 256 bytes apart evict each other, and rows that start anywhere in a line miss one at a time.
+    # At any other whole number of lines they all miss at once, which costs little.
+    return comes_back and far_apart and size > 8 and step % 256 not in (64, 128, 192)
 
 
 def _runs_as_items(target: Array, source: Array) -> None:
@@ -125,15 +129,17 @@ def _runs_as_items(target: Array, source: Array) -> None:
 
 def _reverse_by_words(target: Array, source: Array) -> None:
     """Reads 8 bytes at a time in the other byte order. For 2-byte items, a second pass swaps each one back."""
-    whole = target.shape[-1] - target.shape[-1] % (8 // target.itemsize)
-    words = source[..., :whole][..., ::-1].view(np.dtype(np.uint64).newbyteorder())[..., ::-1]
-    if target.itemsize == 1:
-        target[..., :whole].view(np.uint64)[...] = words
-    else:
-        swapped = words.astype(np.uint64, order="C").view(np.dtype(np.uint16).newbyteorder())
-        target[..., :whole].view(np.uint16)[...] = swapped
-    if whole < target.shape[-1]:
-        restride(target[..., whole:], source[..., whole:])
+    per_word = 8 // target.itemsize
+    count, left_over = divmod(target.shape[-1], per_word)
+    if not count:
+        return assign(target, source)
+    # The last word of an odd row overlaps the one before.
+    for cut in (slice(count * per_word), slice(-per_word, None))[: 2 if left_over else 1]:
+        words = source[..., cut][..., ::-1].view(_SWAPPED[8])[..., ::-1]
+        if target.itemsize == 1:
+            target[..., cut].view(np.uint64)[...] = words
+        else:
+            target[..., cut].view(np.uint16)[...] = words.astype(np.uint64, order="C").view(_SWAPPED[2])
 
 
 def _by_last_indices(dims: int, target: Array, source: Array) -> None:
@@ -143,7 +149,7 @@ def _by_last_indices(dims: int, target: Array, source: Array) -> None:
 
 
 def _staged(dim: int, method: Method, target: Array, source: Array) -> None:
-    """Transposes from a copy of the source, in which the steps of `dim` are an odd number of cache lines apart.
+    """Runs the method on a copy of the source, in which the steps of `dim` are an odd number of cache lines apart.
 
     The copy reads memory in order, and its rows fall in different sets of the cache.
     """

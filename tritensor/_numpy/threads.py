@@ -7,10 +7,11 @@ for a thread that is busy elsewhere, that a fork left behind, or that the interp
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import Context
-from itertools import chain, islice
+from itertools import islice
 from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Generic, TypeVar
@@ -19,6 +20,9 @@ import numpy as np
 
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
+
+# Enough that the threads finish together, even if one starts late.
+PIECES_PER_THREAD = 4
 
 # NumPy keeps its error settings in a context variable.
 _QUIET = Context()
@@ -49,12 +53,14 @@ def run_pieces(
 
 
 def _run_pieces(work: Callable[[Piece], Result], pieces: Iterator[Piece], collect: Callable[[Result], object]) -> None:
-    ahead = list(islice(pieces, thread_count()))
-    if len(ahead) > 1:
-        _SharedCall(work, chain(ahead, pieces), collect).run(helpers=len(ahead) - 1)
-    else:
-        for piece in chain(ahead, pieces):
-            collect(work(piece))
+    if (threads := thread_count()) > 1:
+        numbered = enumerate(pieces)
+        first = deque(islice(numbered, threads * PIECES_PER_THREAD))
+        if len(first) > 1:
+            return _SharedCall(work, first, numbered, collect).run(helpers=min(threads, len(first)) - 1)
+        pieces = (piece for _, piece in first)
+    for piece in pieces:
+        collect(work(piece))
 
 
 def quietly(function: Callable[..., Result], *arguments: object) -> Result:
@@ -84,11 +90,15 @@ class _FailedTestError(Exception):
 
 class _SharedCall(Generic[Piece, Result]):
     def __init__(
-        self, work: Callable[[Piece], Result], pieces: Iterator[Piece], collect: Callable[[Result], object]
+        self,
+        work: Callable[[Piece], Result],
+        first: deque[tuple[int, Piece]],
+        rest: Iterator[tuple[int, Piece]],
+        collect: Callable[[Result], object],
     ) -> None:
         self.work, self.collect = work, collect
-        self.lock = Lock()  # guards the next three
-        self.pieces = enumerate(pieces)
+        self.lock = Lock()  # guards the next four
+        self.first, self.rest = first, rest
         self.uncollected: dict[int, Result] = {}
         self.collected = 0
         self.stopped = False
@@ -98,7 +108,7 @@ class _SharedCall(Generic[Piece, Result]):
         seats = [_Seat(self.help) for _ in range(helpers)]
         try:
             _pool.offer(seats)
-            self.take_pieces()
+            self.take_pieces(self.first.popleft)
         finally:
             self.stopped = True
             # The caller may free or reuse the arrays next, so not even Ctrl-C cuts this wait short.
@@ -116,15 +126,16 @@ class _SharedCall(Generic[Piece, Result]):
 
     def help(self) -> None:
         try:
-            quietly(self.take_pieces)
+            quietly(self.take_pieces, self.first.pop)
         except BaseException as error:
             self.stopped = True
             self.errors.append(error)
 
-    def take_pieces(self) -> None:
+    def take_pieces(self, take: Callable[[], tuple[int, Piece]]) -> None:
+        """The caller and the pool start from opposite ends, so in the next call each finds its part in its cache."""
         while not self.stopped:
             with self.lock:
-                numbered = next(self.pieces, None)
+                numbered = take() if self.first else next(self.rest, None)
             if numbered is None:
                 return
             number, piece = numbered
