@@ -16,6 +16,7 @@ from rich.text import Text
 from tritensor._files import write_atomically
 from tritensor._layout.arguments import as_int
 from tritensor._optional import installed
+from tritensor.perf.recording.own_moves import watching_own_calls
 from tritensor.perf.recording.report import report
 from tritensor.perf.recording.rows import row_of
 from tritensor.perf.recording.tally import Entry, Tally
@@ -87,6 +88,7 @@ def record(*, min_bytes: int = DEFAULT_MIN_BYTES) -> Iterator[Recording]:
         raise ValueError(f"min_bytes is {min_bytes}; it must be 0 or more")
     tally = Tally(int(min_bytes))
     with ExitStack() as stack:
+        stack.enter_context(watching_own_calls(tally))
         if installed("torch"):
             from tritensor.perf.recording.torch_moves import watching_torch
 

@@ -1,5 +1,6 @@
 """Counting the calls of each distinct move."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,11 +33,15 @@ class Entry:
         return sorted(self.places, key=lambda place: (place.is_node, -self.places[place]))
 
 
+class _Thread(threading.local):
+    in_a_move = False  # torch is making one, and the moves that it is made of must not count again
+
+
 class Tally:
     """Any thread may add to it. It has no lock, which a forked child or a signal handler could find held."""
 
     def __init__(self, min_bytes: int) -> None:
-        self.min_bytes = min_bytes
+        self.min_bytes, self.thread = min_bytes, _Thread()
         self.failure: str | None = None  # the first
         self._entries: dict[tuple[Case, str | None], Entry] = {}
         self._first: dict[tuple[Case, Place], Case] = {}

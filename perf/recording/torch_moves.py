@@ -3,7 +3,6 @@
 Nearly every copy ends in `copy_`: those of `contiguous`, `reshape`, `to`, `pad`, autocast, `matmul` and autograd.
 """
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -34,8 +33,7 @@ _HIDDEN_COPIES = ("slice_backward", "select_backward", "diagonal_backward", "rep
 
 @contextmanager
 def watching_torch(tally: Tally) -> Iterator[None]:
-    thread = threading.local()
-    wrappers = {name: partial(_watcher, tally, thread, name) for name in _DESCRIBERS}
+    wrappers = {name: partial(_watcher, tally, name) for name in _DESCRIBERS}
     override = Override(wrappers | {name: partial(_revealer, name) for name in _HIDDEN_COPIES}, [ANY_DEVICE])
     try:
         yield
@@ -43,10 +41,12 @@ def watching_torch(tally: Tally) -> Iterator[None]:
         override.stop()
 
 
-def _watcher(tally: Tally, thread: threading.local, name: str, below: Kernel) -> Kernel:
+def _watcher(tally: Tally, name: str, below: Kernel) -> Kernel:
+    thread = tally.thread
+
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
         # The CPU's roll is a cat, and its cat a few copies. Only the outermost counts.
-        if getattr(thread, "in_a_move", False) or not _is_a_move(name, arguments):
+        if thread.in_a_move or not _is_a_move(name, arguments):
             return below(keys, *arguments, **options)
         thread.in_a_move = True
         try:
@@ -86,7 +86,8 @@ def _is_a_move(name: str, arguments: Sequence[Any]) -> bool:
                 return False
         if len({x.device for x in tensors}) != 1:
             return False
-        return not (tensors[0].is_meta and called_through(_SHAPE_RULES))
+        # On the meta device, tritensor's own call with `out` also ends in a `copy_`.
+        return not (tensors[0].is_meta and called_through((*_SHAPE_RULES, "tritensor._torch")))
 
 
 def _why_not(name: str, case: Case, arguments: Sequence[Any]) -> str | None:

@@ -7,14 +7,18 @@ import sys
 import threading
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.nn.functional import pad
 
+import tritensor as tt
 from tests.commands import ROOT, TORCHRUN, output_of
 from tests.perf.test_sweep import command
 from tritensor import perf
+from tritensor._executor import DryExecutor
+from tritensor._selection import using
 from tritensor.perf.recording import recording as recording_module
 from tritensor.perf.workloads import select
 
@@ -65,6 +69,36 @@ MOVES = {
 }
 
 
+def of_parts(x):
+    parts = tt.unbind(x.requires_grad_().permute(1, 0, 2))
+    torch.autograd.grad([parts[0], parts[3]], x, [x.new_empty(4, 8)] * 2)
+
+
+def part(strides, count):
+    return {"shape": [4, 8], "strides": strides, "offset": 0, "dtype": "float32", "count": count}
+
+
+MOVES |= {
+    "own flip": (
+        lambda x: tt.flip(x.mT, -1, scale=x.new_ones(8, 1), bias=2, samples=x.new_ones(4, dtype=torch.bool)),
+        {"strides": [48, 1, 8], "flip": [2], "scale": [1], "bias": [], "samples": True, "accelerate": False},
+    ),
+    "own flip_": (lambda x: tt.flip_(x, 1), {"flip": [1]}),
+    "own lengths": (lambda x: tt.flip(x, 1, lengths=x.new_ones(4, dtype=torch.int64)), {"lengths": True}),
+    "own roll": (
+        lambda x: tt.roll(x, 5, [(2, 0)], dtype="int8"),
+        {"shifts": [5], "dims": [[2, 0]], "out_dtype": "int8"},
+    ),
+    "own cat": (lambda x: tt.cat([x, x[:, :1]], 1), {"op": "cat", "dim": 1}),
+    "own crop": (lambda x: tt.crop(x, (-1, 2), (3, 3), flip=-1), {"starts": [-1, 2], "size": [3, 3], "flip": [2]}),
+    "own random crop": (lambda x: tt.crop(x, x.new_ones(4, 1, dtype=torch.int32), [5]), {"starts": "random"}),
+    "backward of own unbind": (
+        of_parts,
+        {"inputs": [part([8, 1], 1), part([0, 0], 2), part([8, 1], 1), part([0, 0], 2)], "out_strides": [8, 48, 1]},
+    ),
+}
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", MOVES)
 def test_each_kind_of_move_is_seen_once(name, device):
@@ -111,6 +145,31 @@ def test_a_training_step_is_unchanged_and_its_hidden_copies_are_placed():
     }
 
 
+def test_own_calls_on_any_kind_of_array_but_not_their_reports():
+    x = np.zeros((4, 8), np.float32)
+    with perf.record(min_bytes=1) as recording:
+        tt.copy(x[::-1], out=np.zeros((4, 9))[:, :0:-1])
+        tt.equal(x, x + 1)
+        tt.wrap(x)[...] = 0
+        with using(DryExecutor()):
+            tt.flip(x, 0)
+    moved, compared = recording.workloads
+    assert (moved["strides"], moved["out_strides"], compared["op"]) == ([-8, 1], [9, -1], "equal")
+    assert str(recording).endswith("already a call of tritensor\nThere is nothing to gain.")
+
+
+def test_the_verdict_is_what_accelerate_does_and_a_call_that_it_takes_counts_once():
+    x = torch.zeros(1024, 1024)
+    with tt.accelerate(device="cpu") as run, perf.record() as recording:
+        x.T.contiguous(), torch.stack([x.T, x.T]), x[:512].flip(0), x.T.half()
+    assert sorted((row["op"], row["accelerate"]) for row in recording.workloads) == [
+        *[("copy", False)] * 2,
+        ("copy", True),
+        ("stack", True),
+    ]
+    assert dict(run.taken) == {"copy_": 1, "cat": 1}
+
+
 def test_steps_add_calls_and_no_rows():
     data = torch.zeros(50, 4, 8)
 
@@ -147,6 +206,7 @@ def test_fake_tensors_work_during_a_recording_and_after_it():
     def shapes():
         with FakeTensorMode(allow_fallback_kernels=False):
             x = torch.empty(5, 7).T.contiguous()
+            tt.flip(x, 0)
             return [tuple(y.shape) for y in (x.repeat(2, 1), x.flip(0), x.roll(1), torch.stack([x, x]))]
 
     assert rows_of(shapes) == []

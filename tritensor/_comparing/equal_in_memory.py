@@ -5,7 +5,9 @@ from typing import Any
 from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
 from tritensor._moves.in_memory import check_writable
+from tritensor._moves.move import NO_EXTRAS
 from tritensor._moves.planner import plan_copy
+from tritensor._moves.watching import Call, notify, watchers
 from tritensor._plan.elements import BOOL, promote
 from tritensor._plan.forms import Form, check_same_device, form_of
 from tritensor._plan.planner import plan_equal
@@ -31,6 +33,8 @@ def equal(a: object, b: object, equal_nan: bool, bitwise: bool, out: object = No
         if _fills_its_span(first.form) and not _fills_its_span(second.form):
             first, second = second, first
         plan = plan_equal(first.form, second.form, equal_nan, bitwise, first.has_same_elements(second))
+        if watchers:
+            notify(Call(None, [first.form], NO_EXTRAS, second.form))
         executor.run(plan, [first, second], [flag])
     if answer is None:
         return bool(executor.read_bytes(flag)[0])

@@ -13,6 +13,7 @@ from tritensor._arrays.kinds import kind_of
 from tritensor._arrays.operand import Operand
 from tritensor._moves import planner
 from tritensor._moves.move import NO_EXTRAS, ROLES, Check, Extras, Move, as_number
+from tritensor._moves.watching import Call, notify, watchers
 from tritensor._numpy.casts import cast, resolve
 from tritensor._plan.elements import ELEMENTS, Element
 from tritensor._plan.forms import CACHE_SIZE, VECTOR_BYTES, Form, form_of
@@ -72,6 +73,8 @@ def run(
                 break
         # First, so that autograd knows even if the write is interrupted.
         executor.note_write(target)
+    if watchers:
+        notify(Call(planned.move, forms, extra_forms, planned.result))
     if plan.regions:
         arrays.append(target)
         executor.run(plan, arrays, values)

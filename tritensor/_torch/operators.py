@@ -18,6 +18,8 @@ from tritensor._comparing import equal_in_memory
 from tritensor._layout.layout import Layout
 from tritensor._moves import in_memory
 from tritensor._moves.move import NO_EXTRAS, Extras, Move, Rule
+from tritensor._moves.watching import Call, notify, watchers
+from tritensor._plan.forms import VECTOR_BYTES, Form
 
 LIBRARY = torch.library.Library("tritensor", "DEF")
 
@@ -70,7 +72,21 @@ def _move(*arguments: Any) -> Any:
 
 
 def _fake_move(*arguments: Any) -> Tensor:
-    move, sources, _ = unpacked(*arguments)
+    move, sources, extras = unpacked(*arguments)
+    result = _empty_result(move, sources)
+    # A script that runs on the meta device is watched, but the fake tensors of a trace are not.
+    if watchers and all(type(x) in (Tensor, torch.nn.Parameter) for x in (*sources, result)):
+        forms = extras.map(lambda role, x: _meta_form(x) if isinstance(x, Tensor) else x)
+        notify(Call(move, [_meta_form(x) for x in sources], forms, _meta_form(result)))
+    return result
+
+
+def _meta_form(x: Tensor) -> Form:
+    phase = int(x.storage_offset()) * x.itemsize % VECTOR_BYTES
+    return Form(tuple(x.shape), x.stride(), as_element(x.dtype), "meta", phase)
+
+
+def _empty_result(move: Move, sources: Sequence[Tensor]) -> Tensor:
     first, dtype = sources[0], TORCH_DTYPES[move.element.name]
     if move.order is not None:
         return torch.empty_permuted(move.shape, move.order[::-1], dtype=dtype, device=first.device)

@@ -16,6 +16,7 @@ from tritensor._arrays.torch_tensors import TORCH_DTYPES, form_from
 from tritensor._layout.layout import Ints
 from tritensor._moves import in_memory
 from tritensor._moves.move import NO_EXTRAS, Check
+from tritensor._moves.watching import watchers
 from tritensor._plan.forms import CACHE_SIZE, VECTOR_BYTES
 from tritensor._plan.regions import Plan
 from tritensor._selection import executor_for
@@ -35,7 +36,7 @@ class _Known(NamedTuple):
 
 def replay(check: Check, options: tuple[Hashable, ...], x: Tensor, out: Any) -> Tensor | None:
     """The call's result, or None if it must take the route."""
-    if (x.requires_grad and torch.is_grad_enabled()) or is_watched():
+    if (x.requires_grad and torch.is_grad_enabled()) or is_watched() or watchers:
         return None
     try:
         source = x.data_ptr()

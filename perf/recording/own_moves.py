@@ -1,0 +1,95 @@
+"""Watching the script's own calls of tritensor, forward and backward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice, zip_longest
+
+from tritensor._executor import DryExecutor
+from tritensor._layout import views
+from tritensor._layout.formats import CONTIGUOUS, format_strides
+from tritensor._layout.layout import Ints, Layout
+from tritensor._moves.crop import Crop
+from tritensor._moves.flip import Flip, FlipByLength
+from tritensor._moves.join import Join
+from tritensor._moves.roll import Roll
+from tritensor._moves.watching import Call, watchers
+from tritensor._plan.forms import CPU, Form
+from tritensor._selection import executor_for
+from tritensor.perf.arrays import Strided
+from tritensor.perf.cases import Case
+from tritensor.perf.recording.rows import case_of, strided
+from tritensor.perf.recording.tally import OWN_CALL, Tally
+
+
+@contextmanager
+def watching_own_calls(tally: Tally) -> Iterator[None]:
+    def watcher(call: Call) -> None:
+        # Inside a move of torch's, the call is `accelerate` doing it. Under `explain`, nothing moves.
+        if tally.thread.in_a_move or isinstance(executor_for(CPU), DryExecutor):
+            return
+        with tally.guarded():
+            case = _case_of(call) if call.result.count else None
+            if case and tally.counts(case):
+                tally.add(case, OWN_CALL)
+
+    watchers.append(watcher)
+    try:
+        yield
+    finally:
+        watchers.remove(watcher)
+
+
+def _case_of(call: Call) -> Case | None:
+    """None for a fill, and for a crop of an empty array, which is one."""
+    move, sources, extras, result = call
+    first, target, rank = sources[0], _strided(result), len(result.shape)
+    if move is None:
+        return case_of("equal", [_strided(first)], target)
+
+    def from_the_front(dims: Ints) -> Ints:
+        return tuple(dim + rank for dim in dims)
+
+    terms = {"scale": _varying_dims(extras.scale, rank), "bias": _varying_dims(extras.bias, rank)}
+    match rule := move.rule:
+        case Flip() | FlipByLength():
+            flips, source = tuple(sorted(from_the_front(rule.dims))), _strided(first, result.shape)
+            if move.in_place:
+                packed = Strided(source.dtype, source.shape, format_strides(source.shape, CONTIGUOUS))
+                return Case("flip_", (source._replace(flips=()),), packed, CONTIGUOUS, flips)
+            some, by_length = extras.samples is not None, isinstance(rule, FlipByLength)
+            return case_of("copy", [source], target, flips=flips, samples=some, lengths=by_length, **terms)
+        case Roll():
+            dims = iter(from_the_front(rule.dims))
+            axes = tuple(tuple(islice(dims, count)) for count in rule.ranks)
+            return case_of("roll", [_strided(first, result.shape)], target, shifts=rule.shifts, axes=axes)
+        case Crop() if first.count:
+            starts = tuple(-start if rule.undoes else start for start in rule.starts) or (None,) * len(rule.size)
+            flips = tuple(sorted(from_the_front(rule.flips)))
+            return case_of("crop", [_strided(first)], target, starts=starts, flips=flips, samples=rule.some, **terms)
+        case Join():
+            (dim,) = from_the_front(rule.dims)
+            return case_of("stack" if rule.stacks else "cat", _parts(rule, call, dim), target, dim=dim)
+    return None
+
+
+def _parts(rule: Join, call: Call, dim: int) -> list[Strided]:
+    """The zeros for the unused parts in the gradient of a split become inputs of one repeated item."""
+    shape, parts = call.result.shape, []
+    for gap, source in zip_longest(rule.gaps, call.sources):
+        if gap:
+            zeros = (*shape[:dim], *[gap] * (not rule.stacks), *shape[dim + 1 :])
+            parts += [Strided(call.result.element.name, zeros, (0,) * len(zeros))] * (gap if rule.stacks else 1)
+        if source and source.count:
+            parts.append(_strided(source))
+    return parts
+
+
+def _strided(form: Form, shape: Ints | None = None) -> Strided:
+    layout = Layout(form.shape, form.strides, form.phase // form.element.size)
+    return strided(form.element.name, views.expand(layout, shape) if shape else layout)
+
+
+def _varying_dims(term: Form | float | None, rank: int) -> Ints | None:
+    if not isinstance(term, Form):
+        return None if term is None else ()
+    return tuple(dim for dim, size in enumerate(term.shape, rank - len(term.shape)) if size > 1)
