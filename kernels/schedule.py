@@ -67,9 +67,13 @@ class Problem(NamedTuple):
     task: Task
     setting: Setting
     indexer: "Indexer"
-    large: bool  # the whole call is, of which this walk may be a part
+    traffic: int  # bytes that the whole call moves, of which this walk may be a part
     alone: bool = True  # otherwise other walks should share its configuration, so a close fit does not pay
     to_beat: float = inf  # the strain of the best schedule so far, which spares a search that cannot do better
+
+    @property
+    def large(self) -> bool:
+        return is_large(self.traffic)
 
     @property
     def words(self) -> bool:
@@ -91,7 +95,7 @@ class Problem(NamedTuple):
 
     def fills_the_card(self, block_items: int) -> bool:
         """Whether there are so many blocks of this size that larger ones would still keep every multiprocessor busy."""
-        return ceil_div(self.walk.items, block_items) >= 4 * MULTIPROCESSORS
+        return ceil_div(self.traffic // self.walk.pair_bytes, block_items) >= 4 * MULTIPROCESSORS
 
     @property
     def short_rows(self) -> bool:

@@ -36,6 +36,29 @@ def load_items(pointers: tl.tensor, mask: tl.tensor, ITEM: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def load_words(
+    starts: tl.tensor, WORDS: tl.constexpr, mask: tl.tensor, fence: tl.tuple, ITEM: tl.constexpr
+) -> tl.tuple:
+    """This many 4-byte words from each start, which need only be an item's.
+
+    Narrow items come from aligned words, shifted across their edges. So up to 3 bytes more are read at either end.
+    """
+    address = starts.to(tl.int64)
+    first = (address & -4 if ITEM.size < 4 else address).to(tl.pointer_type(tl.uint32))
+    words = ()
+    for k in tl.static_range(WORDS):
+        words += (tl.load(first + k, within(fence, first + k, mask), other=0),)
+    if ITEM.size < 4:
+        shift = (address.to(tl.uint32) & 3) * 8
+        words += (tl.load(first + WORDS, within(fence, first + WORDS, mask & (shift > 0)), other=0),)
+        shifted = ()
+        for k in tl.static_range(WORDS):
+            shifted += (((words[k + 1].to(tl.uint64) << 32 | words[k].to(tl.uint64)) >> shift).to(tl.uint32),)
+        words = shifted
+    return words
+
+
+@triton.jit
 def store_items(pointers: tl.tensor, bits: tl.tensor, mask: tl.tensor, ITEM: tl.constexpr) -> None:
     if ITEM.size == 16:
         pointers, mask = _halves(pointers, mask)

@@ -72,8 +72,7 @@ _SMALL_RANK = 4
 
 def schedule(walk: Walk, task: Task, setting: Setting = DEFAULT_SETTING, total_traffic: int = 0) -> Schedule:
     """Picks the pattern. `total_traffic` is the bytes that the whole call moves, where this walk is only a part."""
-    large = is_large(total_traffic or walk.items * walk.pair_bytes)
-    return _best(Problem(walk, task, setting, indexer_for(walk), large))
+    return _best(Problem(walk, task, setting, indexer_for(walk), total_traffic or walk.items * walk.pair_bytes))
 
 
 def schedule_alike(
@@ -83,9 +82,10 @@ def schedule_alike(
 
     Regions with one signature share their code in the kernel, and each mix of signatures is a compilation.
     """
-    large = is_large(total_traffic or sum(walk.items * walk.pair_bytes for walk in walks))
+    traffic = total_traffic or sum(walk.items * walk.pair_bytes for walk in walks)
+    large = is_large(traffic)
     indexer = Indexer(max(indexer_for(walk).bits for walk in walks), len(walks[0].tracks))
-    left = {place: Problem(walk, task, setting, indexer, large, alone=False) for place, walk in enumerate(walks)}
+    left = {place: Problem(walk, task, setting, indexer, traffic, alone=False) for place, walk in enumerate(walks)}
     total_items, schedules = sum(walk.items for walk in walks), {}
     while left:
         fitted = _most_alike(left, total_items) if large else _all_alike(left)

@@ -4,7 +4,7 @@ The fastest axis of one side or both has only a few items: the channels of a pix
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import triton
@@ -14,8 +14,8 @@ from tritensor._plan.tasks import Copy, Swap
 from tritensor._plan.walk import Axis, Walk, in_units, merged
 from tritensor.kernels.costs import LINE_BYTES, leading, load_wavefronts, source_runs, strain, target_runs
 from tritensor.kernels.lib.indices import Locator, Steps, locate
-from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
-from tritensor.kernels.lib.registers import columns_of, interleave
+from tritensor.kernels.lib.items import advance, load_items, load_words, vectors_at, within
+from tritensor.kernels.lib.registers import columns_of, interleave, unpack_words
 from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, power_of_two
 
@@ -91,14 +91,20 @@ def _load_group(
     PIXELS: tl.constexpr = CONFIG.pixels
     CHANNELS: tl.constexpr = CONFIG.channels
     VECTOR: tl.constexpr = CONFIG.source_vector
+    RUN: tl.constexpr = CHANNELS * PIXELS if CONFIG.pitch > 1 else PIXELS
     items = ()
-    for k in tl.static_range(0, CHANNELS * PIXELS, VECTOR):
+    for k in tl.static_range(0, CHANNELS * PIXELS, RUN if CONFIG.by_words else VECTOR):
         if CONFIG.pitch > 1:
             pointers = advance(source, read, SOURCE, VECTOR) + (k // CHANNELS * CONFIG.pitch + k % CHANNELS)
         else:
             pointers = advance(source, read + k // PIXELS * plane, SOURCE, VECTOR) + k % PIXELS
-        readable = within(fence, pointers[:, None], inside)
-        items += columns_of(load_items(pointers[:, None] + tl.arange(0, VECTOR)[None, :], readable, SOURCE))
+        if CONFIG.by_words:
+            words = load_words(pointers[:, None], RUN * SOURCE.size // 4, inside, fence, SOURCE)
+            for word in tl.static_range(len(words)):
+                items += columns_of(unpack_words(words[word], SOURCE))
+        else:
+            readable = within(fence, pointers[:, None], inside)
+            items += columns_of(load_items(pointers[:, None] + tl.arange(0, VECTOR)[None, :], readable, SOURCE))
 
     vectors = ()
     for vector in tl.static_range(CHANNELS):
@@ -162,6 +168,7 @@ class Interleaved(Pattern):
     reverse_pixels: bool
     reverse_channels: bool
     packed_target: bool
+    by_words: bool = False  # the source is unaligned, and is shifted out of aligned words
     exchanged: bool = False
 
     @property
@@ -180,7 +187,8 @@ class Interleaved(Pattern):
                 pixels, (pixel.size, *(axis.target for axis in outer + [channel] * (not image.packed_target)))
             )
             and source.fits(read, (axis.source for axis in outer + [channel] * (not image.packed_source)))
-            and (read == 1 or abs(pixel.source) in (1, channel.size))
+            and ((read == 1 and not self.by_words) or abs(pixel.source) in (1, channel.size))
+            and (source.ends_on_words or not self.by_words)
         ):
             return None
         groups, count = pixel.stepped(pixels, pixel.size // pixels), walk.items // (pixels * channel.size)
@@ -193,7 +201,8 @@ class Interleaved(Pattern):
 
     def _strain(self, walk: Walk, image: "_Image") -> float:
         (pixel, channel, outer), items, size = image, self.pixels * self.channels, walk.target.element.size
-        loads, warp = items // self.source_vector, leading([pixel, *outer], 32 * self.pixels)
+        loads = items * walk.source.element.size // 4 + 1 if self.by_words else items // self.source_vector
+        warp = leading([pixel, *outer], 32 * self.pixels)
         wavefronts = loads * load_wavefronts(walk, warp | {channel: channel.size if image.packed_source else 1}) / 32
         instructions = 18 + 4 * len(outer) + loads + 2 * items + 4 * self.channels
         if self.packed_target:
@@ -285,7 +294,9 @@ def configs(problem: Problem) -> Iterator[Interleaved]:
             yield from (image.config(problem, n, n) for n in (longest, min(longest, 4), 1) if image.packed_target)
             return
         yield from (image.config(problem, n, n) for n in (longest, min(longest, 4)))
-        # Unaligned items are loaded one by one, and in longer groups a warp's loads would spread over too many lines.
+        if (size := problem.walk.source.element.size) < 4 <= longest * size:
+            yield replace(image.config(problem, min(longest, 8), min(longest, 8)), source_vector=1, by_words=True)
+        # Other unaligned items are loaded one by one, and in longer groups a warp's loads would spread over too many lines.
         yield from (image.config(problem, n, 1) for n in (min(longest, 8), min(longest, 4), 1))
 
 

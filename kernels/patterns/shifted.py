@@ -10,7 +10,7 @@ import triton.language as tl
 from tritensor._plan.walk import Walk
 from tritensor.kernels.costs import strain, streaming_strain
 from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, locate, whole_vectors
-from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
+from tritensor.kernels.lib.items import advance, load_items, load_words, vectors_at, within
 from tritensor.kernels.lib.registers import interleave, reverse_word, unpack_words
 from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
@@ -51,7 +51,7 @@ def shifted(
     read, write = locate(row, outer)
     tracks = follow(tracks, row[:, None], inside[:, None], outer)
     write += geometry.target_skip
-    head = CONFIG.margin + ((0 - write - CONFIG.margin) & (VECTOR - 1))
+    head = CONFIG.margin + ((0 - write - CONFIG.margin) & (VECTOR - 1)) if CONFIG.edges else 0
 
     column = head + place * VECTOR
     if CONFIG.step == 0:
@@ -84,24 +84,14 @@ def shifted(
 def _load_unaligned(
     source: tl.tensor, lowest: tl.tensor, inside: tl.tensor, fence: tl.tuple, CONFIG: tl.constexpr, SOURCE: tl.constexpr
 ) -> tl.tensor:
-    """One vector a lane in the target's order, from aligned 4-byte words shifted across their edges."""
+    """One vector a lane, in the target's order."""
     PER_WORD: tl.constexpr = 4 // SOURCE.size
-    WORDS: tl.constexpr = CONFIG.vector // PER_WORD
-    # The source may start anywhere at run time, so its place in a word is read from the pointer.
-    skip = whole_vectors(source.to(tl.int64) & 3, SOURCE.size).to(lowest.dtype) if PER_WORD > 1 else 0
-    lowest += skip
-    first = ((source - skip).to(tl.pointer_type(tl.uint32)) + whole_vectors(lowest, PER_WORD))[:, None]
-    shift = ((lowest & (PER_WORD - 1)) * (8 * SOURCE.size)).to(tl.uint64)[:, None]
-    loaded = ()
-    for k in tl.static_range(WORDS + 1 if PER_WORD > 1 else WORDS):
-        loaded += (tl.load(first + k, within(fence, first + k, inside[:, None]), other=0),)
-
+    loaded = load_words(
+        advance(source, lowest, SOURCE)[:, None], CONFIG.vector // PER_WORD, inside[:, None], fence, SOURCE
+    )
     words = ()
-    for k in tl.static_range(WORDS):
-        word = loaded[k]
-        if PER_WORD > 1:
-            word = ((loaded[k + 1].to(tl.uint64) << 32 | word.to(tl.uint64)) >> shift).to(tl.uint32)
-        words = words + (word,) if CONFIG.step > 0 else (reverse_word(word, PER_WORD),) + words
+    for k in tl.static_range(len(loaded)):
+        words = words + (loaded[k],) if CONFIG.step > 0 else (reverse_word(loaded[k], PER_WORD),) + words
     return interleave(words) if CONFIG.words else unpack_words(interleave(words), SOURCE)
 
 
@@ -113,18 +103,22 @@ class Shifted(Pattern):
     vector: int
     step: int  # of the source along a row: 1, -1, or 0 for a broadcast
     margin: int  # items kept clear at each end of a row, so that whole source words lie inside it
-    edges: int  # items from the ends of its row that each lane moves besides its vector
+    edges: int  # items from the ends of its row that each lane moves besides its vector; 0 if rows have none
     words: bool
 
     def fit(self, problem: Problem) -> Schedule | None:
         walk, indexer, vector = problem.walk, problem.indexer, self.vector
         row, *outer = walk.axes
         # Every row gets as many vectors as fit wherever it starts.
-        vectors = (row.size - (vector - 1) - 2 * self.margin) // vector
+        vectors = (row.size - (vector - 1) - 2 * self.margin if self.edges else row.size) // vector
         leftover = row.size - vectors * vector
         if (row.source, row.target) != (self.step, 1) or leftover > self.edges * vectors:
             return None
         if (self.words and not problem.words) or (self.step and 0 < walk.source.fence_alignment < 4):
+            return None
+        if not (
+            self.edges or (walk.source.ends_on_words and walk.target.fits(vector, (axis.target for axis in outer)))
+        ):
             return None
         count, skip = vectors * (walk.items // row.size), walk.target.phase // walk.target.element.size
         return problem.schedule(
@@ -145,7 +139,11 @@ class Shifted(Pattern):
         instructions = 28 + 4 * len(walk.axes) + 2 * loads + 14 * self.edges + self.vector * (not self.words)
         # Each row's ends take a load and a store for each edge, and a sector of their own at either end.
         edges = 3 * min(self.edges, leftover / vectors + 1) / min(vectors, 32)
-        sent = 1.06 + (5 + 42 * ceil_div(leftover, vectors)) / (walk.axes[0].size * walk.target.element.size)
+        sent = (
+            1
+            + bool(leftover) * 0.06
+            + (5 + 42 * ceil_div(leftover, vectors)) / (walk.axes[0].size * walk.target.element.size)
+        )
         block = self.lanes * self.vector
         return max(
             streaming_strain(walk, block, self.vector, instructions * body, loads, edges), strain(walk, 0, 0, sent)
@@ -155,8 +153,15 @@ class Shifted(Pattern):
 def configs(problem: Problem) -> Iterator[Shifted]:
     step, size = problem.walk.axes[0].source, problem.walk.source.element.size
     if abs(step) <= 1 and problem.vector >= 4:
-        halved = not (problem.short_rows and problem.words)
-        lanes = problem.doubled(problem.lane_doublings).lanes(problem.vector, halved=halved)
         margin = 4 // size if size < 4 and step else 0
-        edge_counts = (1, 3) if problem.alone else (3,)
-        yield from (Shifted(lanes, problem.vector, step, margin, edges, problem.words) for edges in edge_counts)
+        for edges in (0, 1, 3) if problem.alone else (0, 3):
+            # Rows with no ends are those of windows, where each block first works out where its window lies.
+            halved = bool(edges) and not (problem.short_rows and problem.words)
+            yield Shifted(
+                problem.doubled(problem.lane_doublings).lanes(problem.vector, halved=halved),
+                problem.vector,
+                step,
+                margin,
+                edges,
+                problem.words,
+            )

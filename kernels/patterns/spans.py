@@ -62,7 +62,9 @@ def spans(
         # Places past the span's end are masked, but must still gather from inside the block.
         picks = tl.where(place < span_vectors * CONFIG.vector, arrangement, place).to(tl.int32)
         picks += tl.arange(0, CONFIG.spans)[:, None] * CONFIG.room
-        stretches = load_items(start + place, within(fence, start + (place & -CONFIG.vector), inside), SOURCE)
+        # As integers, because Triton does not see through a pointer that a vector's items share one mask.
+        starts = start.to(tl.int64) + place // CONFIG.vector * (CONFIG.vector * SOURCE.size)
+        stretches = load_items(start + place, within(fence, starts, inside), SOURCE)
         # Flat, because Triton would do a 2-D gather with one shuffle for every pair of items.
         bits = tl.reshape(tl.gather(tl.ravel(stretches), tl.ravel(picks), 0), picks.shape)
     else:

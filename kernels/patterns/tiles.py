@@ -70,15 +70,16 @@ def tiles(
     rows_inside = below(row, height * CONFIG.target_vector, CONFIG.whole)[:, None]
     inside = rows_inside & below(column, width * CONFIG.source_vector, CONFIG.whole)[None, :]
     across_source = advance(source, column * across.step if CONFIG.source_stepped else column, SOURCE)[None, :]
-    vector_starts = across_source
-    if CONFIG.source_vector > 1:
-        vector_starts = advance(source, column // CONFIG.source_vector, SOURCE, CONFIG.source_vector)[None, :]
+    # As integers, because Triton does not see through a pointer that a vector's items share one mask.
+    VECTOR: tl.constexpr = CONFIG.source_vector
+    across_vectors = (column * across.step if CONFIG.source_stepped else column // VECTOR)[None, :].to(tl.int64)
     loaded = ()
     first_row_start = source_base + locate(row * PACK, row_axes)[0]
     for k in tl.static_range(PACK):
         row_start = first_row_start + k * row_axes.first.source
         pointers = advance(across_source, row_start[:, None], SOURCE, CONFIG.source_vector)
-        readable = within(fence, advance(vector_starts, row_start[:, None], SOURCE, CONFIG.source_vector), inside)
+        starts = source.to(tl.int64) + (across_vectors + row_start[:, None]) * (VECTOR * SOURCE.size)
+        readable = within(fence, starts, inside)
         if CONFIG.source_stepped and SOURCE.size < 16:
             # With no contiguity to go by, Triton might lay a warp along either axis. Flat, it has no choice.
             loaded += (tl.reshape(load_items(tl.ravel(pointers), tl.ravel(readable), SOURCE), pointers.shape),)

@@ -10,6 +10,7 @@ import tritensor as tt
 from tests.helpers import scheduled_of, variants_of, with_setting
 from tests.kernels import test_tasks
 from tests.kernels.cases import BOXES
+from tests.kernels.test_regions import check_windows, images
 from tests.marks import matrix
 from tests.ptx import cliffs, sass
 from tritensor.kernels import patterns
@@ -78,6 +79,14 @@ def test_every_task(path, only_boxes, name, task):
 def test_every_setting_and_wide_offsets(path, only_boxes, setting, index_bits):
     with with_setting(path, setting):
         test_tasks.copy(path, *BOXES["odd_hwc_to_chw"])
+
+
+@large
+@on_kernels
+@pytest.mark.parametrize("side", [141, 144])
+def test_windows_that_move_and_overhang(path, only_boxes, side):
+    """The fence of the first keeps to no vector boundary, so its source is loaded by item."""
+    check_windows(path, "boxes", images("uint8", (0, 1, 3, 2), side)[..., side % 2 :, side % 2 :], "uint8", [-2])
 
 
 @large

@@ -55,6 +55,11 @@ class Side(NamedTuple):
         """The same start, read as words of this many items."""
         return self if items == 1 else self._replace(element=WORDS[items * self.element.size])
 
+    @property
+    def ends_on_words(self) -> bool:
+        """Whether every aligned 4-byte word that holds one of the array's items is known to lie wholly inside it."""
+        return self.fence_alignment >= 4
+
     def aligned_to(self, items: int) -> bool:
         """Whether an access of this many items is aligned wherever the start moves, and so cannot cross a fence."""
         size = items * self.element.size
