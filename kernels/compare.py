@@ -3,16 +3,18 @@
 Programs merge their totals with integer atomics, so the order in which they finish changes nothing.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tritensor.kernels.lib.casts import cast, decode, resolve, split_complex, value_type
+from tritensor._plan.tasks import Compare
+from tritensor.kernels.lib.casts import value_type
 from tritensor.kernels.lib.items import load_items
 from tritensor.kernels.lib.lanes import by_lane
-from tritensor.kernels.lib.registers import columns_of, unpack_words
+from tritensor.kernels.lib.pairs import pairs_in
+from tritensor.kernels.lib.registers import columns_of
+from tritensor.kernels.lib.squares import DIGITS, add_to_digits, no_squares, with_squares
+from tritensor.kernels.schedule import Pattern
 
 
 @triton.jit
@@ -29,7 +31,7 @@ def compare(
     NATIVE_FLOAT8: tl.constexpr,
     TASK: tl.constexpr,
 ) -> None:
-    """Counts the pairs that are not close, and finds the first of them and the largest errors.
+    """Counts the pairs that are not close, and finds the first of them, the largest errors and perhaps two norms.
 
     Masked lanes hold zeros on both sides, which count for nothing.
     """
@@ -37,25 +39,37 @@ def compare(
     NOWHERE: tl.constexpr = block.dtype.get_int_max_value()
     blocks, totals = slot.blocks, extras[0]
     rtol, atol = extras[1].to(value_type(WORK)), extras[2].to(value_type(WORK))
-    LANES: tl.constexpr = CONFIG.lanes
+    # A zero that the compilers cannot see through.
+    zero = (atol < 0).to(tl.uint32)
+    LANES: tl.constexpr = _lanes(CONFIG)
     count, first = tl.zeros([LANES], blocks.dtype), tl.full([LANES], NOWHERE, blocks.dtype)
     most_absolute, most_relative = tl.zeros([LANES], rtol.dtype), tl.zeros([LANES], rtol.dtype)
+    # A sum of the distances of unequal pairs, which turns NaN at the first that is not finite.
+    witness = tl.zeros([LANES, 1], rtol.dtype)
+    error_squares, expected_squares = no_squares(LANES, TASK), no_squares(LANES, TASK)
+
     while block < blocks:
         pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
-            actual, pointers, inside, positions = pieces[k]
-            actual, expected = resolve(actual, SOURCE), resolve(load_items(pointers, inside, TARGET), TARGET)
-            if TASK.paired is not None and SOURCE.size == 4:
-                ITEM: tl.constexpr = TASK.paired
-                actual, expected = unpack_words(actual, ITEM), unpack_words(expected, ITEM)
-                close, absolute, relative = errors(actual, expected, rtol, atol, ITEM, ITEM, NATIVE_FLOAT8, TASK)
-            else:
-                close, absolute, relative = errors(actual, expected, rtol, atol, SOURCE, TARGET, NATIVE_FLOAT8, TASK)
-            found, lowest = _mismatches(close, positions[0], NOWHERE, LANES, CONFIG)
+            bits, pointers, inside, tracks = pieces[k]
+            ours, theirs = _upright(bits, CONFIG), _upright(load_items(pointers, inside, TARGET), CONFIG)
+            if _is_tile(CONFIG) and TASK.packable is not None and SOURCE.size == 4:
+                # Triton transposes one side when it first meets the other. That should be now, while items are packed.
+                ours |= theirs & zero
+            pairs, far = pairs_in(ours, theirs, zero, SOURCE, TARGET, NATIVE_FLOAT8, TASK), ()
+            for place in tl.static_range(len(pairs)):
+                pair = pairs[place]
+                far += (_is_far(pair, rtol, atol, TASK),)
+                # Both of these pass over NaN.
+                most_absolute = tl.maximum(most_absolute, tl.max(by_lane(pair.distance, LANES), 1))
+                most_relative = tl.maximum(most_relative, tl.max(by_lane(_ratio(pair, TASK), LANES), 1))
+                if TASK.has_nan:
+                    witness = _add_where(witness, by_lane(pair.unequal, LANES), by_lane(pair.distance, LANES))
+                if TASK.norm:
+                    error_squares, expected_squares = _with_pair(error_squares, expected_squares, pair, TASK)
+            positions = _upright(tl.broadcast_to(tracks[0], pointers.shape), CONFIG) if _is_tile(CONFIG) else tracks[0]
+            found, lowest = _mismatches(pairs, far, positions, NOWHERE, LANES, CONFIG, TASK)
             count, first = count + found, tl.minimum(first, lowest)
-            # Both of these pass over NaN.
-            most_absolute = tl.maximum(most_absolute, tl.max(by_lane(absolute, LANES), 1))
-            most_relative = tl.maximum(most_relative, tl.max(by_lane(relative, LANES), 1))
         block += slot.programs
 
     tl.atomic_add(totals, tl.sum(count).to(tl.uint64), sem="relaxed")
@@ -63,110 +77,124 @@ def compare(
     # Floats that are not negative sort as their bits do.
     tl.atomic_max(totals + 2, tl.max(most_absolute).to(tl.float64).to(tl.uint64, bitcast=True), sem="relaxed")
     tl.atomic_max(totals + 3, tl.max(most_relative).to(tl.float64).to(tl.uint64, bitcast=True), sem="relaxed")
+    if TASK.has_nan:
+        tl.atomic_max(totals + 4, tl.max((witness != witness).to(tl.int32)).to(tl.uint64), sem="relaxed")
+    if TASK.norm:
+        add_to_digits(totals + 5, error_squares, TASK)
+        add_to_digits(totals + 5 + DIGITS, expected_squares, TASK)
+
+
+@triton.jit
+def _is_far(pair: tl.tuple, rtol: tl.tensor, atol: tl.tensor, TASK: tl.constexpr) -> tl.tensor:
+    """Whether it is beyond the tolerance, or not finite. It is a mismatch if it is also unequal."""
+    if TASK.tolerance == "norm":
+        close = pair.distance == pair.distance
+    elif TASK.tolerance == "absolute":
+        close = pair.distance <= atol
+    else:
+        close = pair.distance <= atol + rtol * pair.size
+    if TASK.tolerance == "huge" or (TASK.tolerance == "relative" and len(pair.expected) == 2):
+        # As in torch, a distance that overflows is within no tolerance, even one that overflows too, as a
+        # complex modulus may. An infinite rtol makes the tolerance NaN where 0 is expected.
+        close = close & (pair.distance < float("inf")) | (pair.distance == 0)
+    return ~close
+
+
+@triton.jit
+def _add_where(total: tl.tensor, masks: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Along each lane. Written column by column, it is one predicated add for each value."""
+    if total.shape[0] == 1:
+        total += tl.sum(tl.where(masks, values, 0.0), 1, keep_dims=True)
+    else:
+        chosen, columns = columns_of(masks), columns_of(values)
+        for k in tl.static_range(len(columns)):
+            total = tl.where(chosen[k], total + columns[k], total)
+    return total
 
 
 @triton.jit
 def _mismatches(
-    close: tl.tensor, positions: tl.tensor, NOWHERE: tl.constexpr, LANES: tl.constexpr, CONFIG: tl.constexpr
+    pairs: tl.tuple,
+    far: tl.tuple,
+    positions: tl.tensor,
+    NOWHERE: tl.constexpr,
+    LANES: tl.constexpr,
+    CONFIG: tl.constexpr,
+    TASK: tl.constexpr,
 ) -> tl.tuple:
-    """How many each lane has, and the lowest position of any."""
-    if _positions_run_on(CONFIG):
+    """How many each lane has, and the lowest position of any. Both tuples have an entry for each item of a word."""
+    ITEMS: tl.constexpr = len(pairs)
+    if _positions_run_on(CONFIG, TASK):
         # One sum gives both. The count is its low five bits, and its exponent names the first place.
-        places, total = columns_of(close), tl.zeros([LANES, 1], tl.float32)
-        for k in tl.static_range(len(places)):
-            total = tl.where(places[k], total, total + ((1 << 20 >> k) + 1))
-        total = tl.ravel(total)
-        lowest = tl.ravel(columns_of(positions)[0]) + (127 + 20 - (total.to(tl.int32, bitcast=True) >> 23))
-        result = total.to(tl.int32) & 31, tl.where(total == 0, NOWHERE, lowest)
+        marks = tl.zeros([LANES, 1], tl.float32)
+        for item in tl.static_range(ITEMS):
+            # A comparison can give the bits of 1.0 directly, which spares a predicate.
+            ones = columns_of(tl.where(far[item], 0x3F800000, 0).to(tl.float32, bitcast=True))
+            unequal = columns_of(pairs[item].unequal)
+            for word in tl.static_range(len(ones)):
+                marked = tl.fma(ones[word], tl.full([], (1 << 20 >> word * ITEMS + item) + 1, tl.float32), marks)
+                marks = tl.where(unequal[word], marked, marks) if TASK.has_nan else marked
+        marks = tl.ravel(marks)
+        lowest = tl.ravel(columns_of(positions)[0]) + (127 + 20 - (marks.to(tl.int32, bitcast=True) >> 23))
+        result = marks.to(tl.int32) & 31, tl.where(marks == 0, NOWHERE, lowest)
     else:
-        count = tl.sum(by_lane(tl.where(close, 0, 1), LANES), 1)
-        result = count, tl.min(by_lane(tl.where(close, NOWHERE, positions), LANES), 1)
+        count, lowest = tl.zeros(far[0].shape, tl.int32), tl.full(far[0].shape, NOWHERE, positions.dtype)
+        for item in tl.static_range(ITEMS - 1, -1, -1):
+            wrong = far[item] & pairs[item].unequal if TASK.has_nan else far[item]
+            count, lowest = count + wrong.to(tl.int32), tl.where(wrong, positions + item, lowest)
+        result = tl.sum(by_lane(count, LANES), 1), tl.min(by_lane(lowest, LANES), 1)
     return result
 
 
+@triton.jit
+def _upright(piece: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """A tile with each of its target's vectors as a lane. Any other piece is that already."""
+    if _is_tile(CONFIG):
+        if len(piece.shape) == 3:
+            piece = tl.reshape(tl.permute(piece, [1, 0, 2]), [_lanes(CONFIG), 1, 2])
+        else:
+            piece = by_lane(tl.trans(piece), _lanes(CONFIG))
+    return piece
+
+
 @triton.constexpr_function
-def _positions_run_on(config: Any) -> bool:
-    return bool(config.runs_along(0))
+def _is_tile(config: Pattern) -> bool:
+    return config.column_vectors > 0
+
+
+@triton.constexpr_function
+def _lanes(config: Pattern) -> int:
+    return config.column_vectors or config.lanes
+
+
+@triton.constexpr_function
+def _positions_run_on(config: Pattern, task: Compare) -> bool:
+    return config.runs_along(0) or (task.row_major and config.has_target_vectors)
 
 
 @triton.jit
-def errors(
-    actual: tl.tensor,
-    expected: tl.tensor,
-    rtol: tl.tensor,
-    atol: tl.tensor,
-    ACTUAL: tl.constexpr,
-    EXPECTED: tl.constexpr,
-    NATIVE_FLOAT8: tl.constexpr,
-    TASK: tl.constexpr,
-) -> tl.tuple:
-    """Whether each pair is close, and its absolute and relative errors, which are NaN unless both are finite."""
-    if ACTUAL.kind == "complex" or EXPECTED.kind == "complex":
-        left, right = _parts(actual, ACTUAL, NATIVE_FLOAT8, TASK), _parts(expected, EXPECTED, NATIVE_FLOAT8, TASK)
-        same = (left[0] == right[0]) & (left[1] == right[1])
-        if TASK.equal_nan:
-            same |= ((left[0] != left[0]) | (left[1] != left[1])) & ((right[0] != right[0]) | (right[1] != right[1]))
-        distance = _if_finite(_if_finite(_length(left[0] - right[0], left[1] - right[1]), left), right)
-        size = _length(right[0], right[1])
-    elif TASK.integers:
-        first, second = decode(actual, ACTUAL, False), decode(expected, EXPECTED, False)
-        left, right = _halves(first), _halves(second)
-        # Both differences are exact, so only their sum rounds, and never to zero.
-        distance = tl.abs((left[0] - right[0]) * 4294967296.0 + (left[1] - right[1]))
-        same, size = distance == 0, tl.abs(second.to(tl.float64))
-    else:
-        first = decode(actual, ACTUAL, NATIVE_FLOAT8).to(rtol.dtype)
-        second = decode(expected, EXPECTED, NATIVE_FLOAT8).to(rtol.dtype)
-        same = first == second
-        if TASK.equal_nan:
-            same |= (first != first) & (second != second)
-        distance, size = _if_finite(tl.abs(first - second), (first, second)), tl.abs(second)
-    return same | (distance <= atol + rtol * size), distance, _ratio(distance, size)
-
-
-@triton.jit
-def _ratio(distance: tl.tensor, size: tl.tensor) -> tl.tensor:
+def _ratio(pair: tl.tuple, TASK: tl.constexpr) -> tl.tensor:
     """In float32 a GPU's `/` is the same two-ulp reciprocal, behind range checks that cost twice these."""
-    if size.dtype == tl.float32:
-        factor = tl.where(size < 2.0**-60, 2.0**26, 0.25)
-        ratio = libdevice.fast_dividef(distance * factor, size * factor)
+    if pair.size.dtype == tl.float64:
+        ratio = pair.distance / pair.size
+    elif TASK.narrow:
+        ratio = libdevice.fast_dividef(pair.distance, pair.size)
     else:
-        ratio = distance / size
+        factor = tl.where(pair.size < 2.0**-60, 2.0**26, 0.25)
+        ratio = libdevice.fast_dividef(pair.distance * factor, pair.size * factor)
     return ratio
 
 
 @triton.jit
-def _if_finite(distance: tl.tensor, pair: tl.tuple) -> tl.tensor:
-    """NaN unless both are finite: zero times anything else is NaN."""
-    zero = tl.zeros_like(distance)
-    return tl.fma(pair[0], zero, tl.fma(pair[1], zero, distance))
-
-
-@triton.jit
-def _parts(bits: tl.tensor, ITEM: tl.constexpr, NATIVE_FLOAT8: tl.constexpr, TASK: tl.constexpr) -> tl.tuple:
-    COMPLEX: tl.constexpr = TASK.complex_work
-    WORK: tl.constexpr = TASK.work
-    real, imaginary = split_complex(cast(bits, ITEM, COMPLEX, NATIVE_FLOAT8), COMPLEX)
-    return real.to(value_type(WORK), bitcast=True), imaginary.to(value_type(WORK), bitcast=True)
-
-
-@triton.jit
-def _length(real: tl.tensor, imaginary: tl.tensor) -> tl.tensor:
-    """In float64, scaled by a power of two where the squares would overflow or vanish."""
-    x, y = real.to(tl.float64), imaginary.to(tl.float64)
-    if real.dtype == tl.float64:
-        largest = tl.maximum(tl.abs(x), tl.abs(y))
-        up, down = tl.full([], 2.0**600, tl.float64), tl.full([], 2.0**-600, tl.float64)
-        factor = tl.where(largest * largest > up, down, tl.where(largest * largest < down, up, 1.0))
-        x, y = x * factor, y * factor
-        length = tl.sqrt(x * x + y * y) / factor
-    else:
-        length = tl.sqrt(x * x + y * y).to(real.dtype)
-    return length
-
-
-@triton.jit
-def _halves(integer: tl.tensor) -> tl.tuple:
-    """The upper and lower 32 bits, each exact as a float64."""
-    wide = integer if integer.dtype == tl.uint64 else integer.to(tl.int64)
-    return (wide >> 32).to(tl.float64), wide.to(tl.uint32).to(tl.float64)
+def _with_pair(error_squares: tl.tuple, expected_squares: tl.tuple, pair: tl.tuple, TASK: tl.constexpr) -> tl.tuple:
+    """Adds the squares of a finite pair, and nothing for any other."""
+    finite = pair.distance == pair.distance
+    for part in tl.static_range(len(pair.actual)):
+        actual = tl.where(finite, pair.actual[part], 0.0).to(tl.float64)
+        expected = tl.where(finite, pair.expected[part], 0.0).to(tl.float64)
+        if TASK.integers:
+            error_squares = with_squares(error_squares, pair.distance, None, TASK)
+        else:
+            error_squares = with_squares(error_squares, actual, expected, TASK)
+        expected_squares = with_squares(expected_squares, expected, None, TASK)
+    return error_squares, expected_squares

@@ -57,6 +57,16 @@ class Pattern(ABC):
     def fit(self, problem: "Problem") -> "Schedule | None":
         """The geometry of a walk under this configuration, or None if it cannot serve that walk."""
 
+    @property
+    def column_vectors(self) -> int:
+        """Where a piece is a tile whose columns are made of the target's vectors, how many of those it has."""
+        return 0
+
+    @property
+    def has_target_vectors(self) -> bool:
+        """Whether each lane, or each vector in a tile's columns, is adjacent items of the target."""
+        return False
+
     def runs_along(self, track: int) -> bool:
         """Whether the offsets on a track are consecutive along each lane."""
         return False
@@ -105,7 +115,9 @@ class Problem(NamedTuple):
     @property
     def items_per_word(self) -> int:
         """How many items may travel as one 4-byte word."""
-        return max(4 // self.walk.item_bytes, 1) if self.words else 1
+        # `compare` takes a word's position for that of its first item, so the others must follow it.
+        packable = isinstance(self.task, Compare) and self.task.packable and self.walk.axes[0].tracks == (1,)
+        return max(4 // self.walk.item_bytes, 1) if self.words or packable else 1
 
     @property
     def most_single_items(self) -> int:

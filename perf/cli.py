@@ -13,6 +13,7 @@ from tritensor._files import is_stream, write_atomically
 from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
 from tritensor.perf import explaining, results, tables, tuner
+from tritensor.perf.diff.command import diff
 from tritensor.perf.machines import Machine, machine_for
 from tritensor.perf.peers import PEERS
 from tritensor.perf.recording.command import record_script
@@ -53,6 +54,7 @@ def main() -> None:
 
 main.add_command(record_script)
 main.add_command(run_script)
+main.add_command(diff)
 
 
 @main.command()

@@ -45,7 +45,7 @@ def comparison(actual, expected, rtol=0.0, atol=0.0, equal_nan=False):
     with np.errstate(all="ignore"):
         a, b = actual.astype(work), expected.astype(work)
         finite, distance = np.isfinite(a) & np.isfinite(b), np.abs(a - b)
-        close = (a == b) | (finite & (distance <= work(atol) + work(rtol) * np.abs(b)))
+        close = (a == b) | (np.isfinite(distance) & (distance <= work(atol) + work(rtol) * np.abs(b)))
         close = close | (np.isnan(a) & np.isnan(b) & equal_nan)
         errors = [np.where(finite & (a != b), each, 0).max(initial=0) for each in (distance, distance / np.abs(b))]
     wrong = np.argwhere(~close)

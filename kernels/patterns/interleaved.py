@@ -175,6 +175,10 @@ class Interleaved(Pattern):
     def padded_items(self) -> int:
         return power_of_two(self.channels) * self.pixels
 
+    @property
+    def has_target_vectors(self) -> bool:
+        return not self.packed_target
+
     def fit(self, problem: Problem) -> Schedule | None:
         image = _find_image(problem)
         kind = self.channels, self.pitch, self.reverse_pixels, self.reverse_channels, self.packed_target

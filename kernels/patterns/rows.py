@@ -156,11 +156,16 @@ def configs(problem: Problem) -> Iterator[Rows]:
     for vector in (problem.vector, problem.vector // 2)[: 1 + halves]:
         step = row.source if vector > 1 else 1
         units = tuple(vector if _runs_in_vectors(walk, track, vector) else 1 for track in range(len(walk.tracks)))
-        pack = problem.items_per_word if step < 0 else 1
-        if isinstance(task, Compare) and task.paired and step and units[0] > 1:
-            pack = 2
+        # A word's items are cheaper to reverse, and for `compare` to widen, than items loaded one by one.
+        packs = step and units[0] > 1 and not _has_float8(walk) if isinstance(task, Compare) else step < 0
+        pack = problem.items_per_word if packs else 1
         config = Rows(_lanes(problem, vector), vector // pack, step, pack, units)
         yield _tailored(problem, config) if problem.alone else config
+
+
+def _has_float8(walk: Walk) -> bool:
+    """The hardware widens those two at a time, and so needs them side by side."""
+    return walk.source.element.name.startswith("float8")
 
 
 def _tailored(problem: Problem, config: Rows) -> Rows:
@@ -185,6 +190,8 @@ def _lanes(problem: Problem, vector: int) -> int:
         doublings = int(problem.fills_the_card(problem.lanes(vector, halved=halved) * vector))
     elif isinstance(task, Compare) and task.work.size <= 2 * walk.item_bytes:
         doublings = 0
+    elif isinstance(task, Compare) and problem.items_per_word == 4:
+        doublings = -1
     return problem.doubled(doublings).lanes(vector, halved=halved)
 
 

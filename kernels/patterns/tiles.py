@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
-from tritensor._plan.tasks import Copy
+from tritensor._plan.tasks import Compare, Copy
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
 from tritensor.kernels.costs import LINE_BYTES, leading, source_runs, strain, target_runs
 from tritensor.kernels.lib.indices import Divisor, Locator, below, divide, locate
@@ -122,6 +122,14 @@ class Tiles(Pattern):
     target_stepped: bool
     whole: bool  # no tile crosses an edge
 
+    @property
+    def column_vectors(self) -> int:
+        return 0 if self.target_stepped else self.height * self.width * self.pack // self.target_vector
+
+    @property
+    def has_target_vectors(self) -> bool:
+        return self.target_vector > 1
+
     def fit(self, problem: Problem) -> Schedule | None:
         if not (found := _transpose_of(problem.walk)):
             return None
@@ -132,7 +140,7 @@ class Tiles(Pattern):
         if not (
             found.stepped == (self.source_stepped, self.target_stepped)
             and found.fits(read, written)
-            and (pack == 1 or (problem.words and down[0].size % pack == 0))
+            and (pack == 1 or (problem.items_per_word == pack and down[0].size % pack == 0))
             and (not self.whole or found.rows % height == 0 == found.columns % width)
         ):
             return None
@@ -223,6 +231,9 @@ def configs(problem: Problem) -> Iterator[Tiles]:
 
     # Narrow items would cross shared memory one at a time, so they are transposed as squares of words.
     pack = problem.items_per_word if min(read, written) > 1 and down[0].size % problem.items_per_word == 0 else 1
+    if isinstance(task, Compare) and pack > 1:
+        # A word of narrow items takes no more registers than one wide item.
+        problem = problem.doubled(-problem.lane_doublings)
     aligned = read * source.element.size == VECTOR_BYTES == written * target.element.size
     height, width = _tile_shape(problem, rows, columns, aligned)
     row_tiles, column_tiles = ceil_div(rows, height), ceil_div(columns, width)

@@ -2,6 +2,8 @@
 
 import copy
 import re
+from argparse import Namespace
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -135,6 +137,53 @@ def test_numbers_have_dtypes():
     tt.assert_close(np.float32(1), 1.0, check_dtype=False)
     with pytest.raises(AssertionError, match="float32, expected float64"):
         tt.assert_close(np.float32(1), 1.0)
+
+
+def passes(check, *sides, **options):
+    try:
+        check(*sides, **options)
+    except (AssertionError, TypeError, ValueError, RuntimeError):
+        return False
+    return True
+
+
+def verdicts(*sides, **options):
+    """Whether torch's `assert_close` passes, and whether ours does."""
+    return [passes(check, *sides, **options) for check in (torch.testing.assert_close, tt.assert_close)]
+
+
+def test_numbers_are_arrays():
+    assert verdicts(1, torch.tensor(1)) == verdicts(True, 1, check_dtype=False) == [False, True]
+    assert verdicts(np.float32(1), np.float32(1.000001)) == [False, True]
+
+
+def test_plain_values():
+    assert verdicts("a", "a") == verdicts(torch.float16, torch.float16) == [False, True]
+    assert verdicts(b"a", [97]) == verdicts(range(1), [0]) == [True, False]
+    assert verdicts(2**80, 2**80 + 1, rtol=0.1, atol=0) == [True, False]
+
+
+def test_records_are_walked():
+    record = make_dataclass("Record", ["x"])
+    assert verdicts(record(1.0), record(1 + 1e-9)) == verdicts(Namespace(x=1), Namespace(x=1)) == [False, True]
+
+
+def test_leaves_go_by_name():
+    assert verdicts({"a.b": 1}, {"a": {"b": 1}}) == [False, True]
+    assert verdicts({1: 0}, {1.0: 0}) == verdicts(*[{1: 0, "1": 0}] * 2) == [True, False]
+
+
+def test_close_in_a_wider_float():
+    halves = torch.tensor([6e4, -6e4]).half()
+    assert verdicts(*halves, rtol=3, atol=0) == [False, True]
+    assert verdicts(*torch.tensor([2**62 + 1, 2**62]), rtol=0, atol=0.5) == [True, False]
+    assert verdicts(torch.tensor(2**24 + 1), torch.tensor(2.0**24), rtol=0, atol=0, check_dtype=False) == [True, False]
+    assert verdicts(*torch.tensor([1, 1.125]).to(torch.float8_e4m3fn), rtol=0.2, atol=0) == [False, True]
+
+
+def test_assert_close_needs_strides():
+    for x in torch.eye(2).to_sparse(), torch.ones(1, device="meta"):
+        assert verdicts(x, x) == [True, False]
 
 
 def test_inference_tensors():

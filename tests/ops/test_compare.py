@@ -60,6 +60,7 @@ def test_the_first_is_found_at_every_place_of_a_vector(path, dtype):
         ([NAN, NAN, 3], [NAN, 1, 2], {}, (3, (0,), 1, 0.5)),
         ([NAN, NAN, 3], [NAN, 1, 2], {"equal_nan": True, "atol": 1}, (1, (1,), 1, 0.5)),
         ([0, 1], [0, 0], {"rtol": 9}, (1, (1,), 1, INF)),
+        ([0, 1, 1], [0, 0, 2], {"rtol": INF}, (1, (1,), 1, INF)),
         ([1, 2], [2, 1], {"rtol": 0.5}, (1, (1,), 1, 1)),
         ([2.0**127], [-(2.0**127)], {}, (1, (0,), INF, INF)),
         ([2.0**126], [2.0**127], {}, (1, (0,), 2.0**126, 0.5)),
@@ -147,3 +148,35 @@ def test_host_memory_is_bounded_on_a_memmap(dtype, tmp_path):
     tracemalloc.stop()
     assert found.mismatches == a.size
     assert peak < 32e6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "huge"), [("float32", 3e38), ("bfloat16", 3e38), ("float64", 1.5e308), ("complex64", 3e38)]
+)
+@pytest.mark.parametrize("options", [{"rtol": 1.5}, {"rtol": 3}, {"atol": INF}, {"rtol": INF, "atol": 1}])
+def test_a_distance_that_overflows_is_never_close(path, dtype, huge, options):
+    a, b = path.torch([0, huge, huge], dtype), path.torch([0, huge, -huge], dtype)
+    assert not torch.allclose(a[2:], b[2:], **{"rtol": 0, "atol": 0} | options)
+    assert figures(tt.compare(a, b, **options))[:3] == (1, (2,), INF)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "complex64", "float8_e4m3fn"])
+def test_a_report_says_when_a_mismatch_is_not_finite(path, dtype):
+    def report(actual, expected, **options):
+        a, b = (path.torch(np.array([2.0] * 29 + side).astype(np_dtype(dtype))) for side in (actual, expected))
+        return str(tt.compare(a, b, **options)).lower()
+
+    assert "nan" in report([NAN, 9, 1], [1, 8, 1], rtol=0.25)
+    assert "nan" in report([9, 1, 1], [8, 1, NAN])
+    assert "nan" not in report([9, NAN, INF], [8, NAN, INF], equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "bool", "float16", "bfloat16", "float8_e5m2", "float32"])
+@pytest.mark.parametrize("shape", [(2, 32, 4, 8), (2, 3, 8, 16), (2, 20, 3, 3)])
+def test_across_formats_either_way_round(path, size_class, dtype, shape):
+    a = random_bits(math.prod(shape), dtype).reshape(shape)
+    b = np.where(np.random.default_rng(0).random(shape) < 0.02, a[::-1], a)
+    last = path.torch(np.ascontiguousarray(b.transpose(0, 2, 3, 1))).permute(0, 3, 1, 2)
+    options = {"rtol": 0.25, "atol": 1, "equal_nan": True}
+    assert_comparison(tt.compare(path.torch(a), last, **options), references.comparison(a, b, **options))
+    assert_comparison(tt.compare(last, path.torch(a)), references.comparison(b, a))

@@ -2,7 +2,11 @@
 
 import copy
 import math
-from collections import OrderedDict
+import pickle
+from argparse import Namespace
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,6 +70,22 @@ def test_a_real_checkpoint(path):
         (1, 1.0, {}, "dtype"),
         (1, torch.tensor(1.0), {"check_dtype": False}, None),
         (np.float32(1), torch.tensor(1.0), {}, None),
+        (np.uint64(2**63 + 5), 2**63 + 5, {"check_dtype": False}, None),
+        (np.uint64(2**63 + 5), 2**63 + 6, {"check_dtype": False}, "values"),
+        (2**63 + 5, 5, {}, "values"),
+        (2**80 + 1, 2.0**80, {"check_dtype": False}, None),
+        (np.float32(1), range(1, 2), {}, "values"),
+        (torch.float16, torch.float16, {}, None),
+        (torch.float16, torch.bfloat16, {}, "values"),
+        (np.dtype("float64"), None, {}, "values"),
+        (np.datetime64("2020"), np.datetime64("2020"), {}, None),
+        (Path("a"), Path("a"), {}, None),
+        (Path("a"), "a", {}, "values"),
+        ({1, 2}, {2, 1}, {}, None),
+        (torch.optim.SGD, torch.optim.SGD, {}, None),
+        ({}, None, {}, "values"),
+        ({}, [], {}, "structure"),
+        ((), deque(), {}, None),
     ],
 )
 def test_plain_leaves(actual, expected, options, kind):
@@ -124,7 +144,7 @@ def circular():
         (circular(), ValueError, "itself at 'a.1'"),
         ({"a": {"b": 1}, "a.b": 2}, ValueError, "two leaves are named 'a.b'"),
         ({1: 1, "1": 1}, ValueError, "two leaves are named '1'"),
-        ({"a": [{1}]}, TypeError, "leaf 'a.0' is a set"),
+        ({"a": torch.nn.Linear(1, 1).parameters()}, TypeError, "leaf 'a': .* generator"),
         ({"a": np.array(["x"])}, TypeError, "leaf 'a': unsupported dtype"),
         ({"a": torch.eye(2).to_sparse()}, TypeError, "leaf 'a': a torch.sparse_coo"),
         ({"a": torch.ones(1, device="meta")}, ValueError, "leaf 'a': device 'meta'"),
@@ -155,3 +175,124 @@ def test_a_report_names_nan_where_no_finite_error_explains_the_mismatches():
         tt.assert_close(actual, expected)
     assert "NaN" in str(tt.compare(actual[:1], expected[:1]))
     assert "NaN" not in str(tt.compare(actual, expected))
+
+
+X = np.ones(2)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "said"),
+    [
+        ({"state": {"0": X}}, {"state": {0: X}}, "state.0  structure   under the key '0', expected 0"),
+        ({"a.state": {"0": {"m": X}}}, {"a": {"state": {0: {"m": X}}}}, "key '0', expected 0"),
+        ({"None": X}, {None: X}, "key 'None', expected None"),
+        ({0: {"a": X}, "0": {"b": X}}, {0: {"b": X}, "0": {"a": X}}, "2 of 2 leaves differ"),
+        ({"s": {"0": {}}}, {"s": {0: {}}}, "key '0', expected 0"),
+        ({"groups": {"0": X}}, {"groups": [X]}, "in a mapping, expected in a sequence"),
+        ({"args": {"lr": 1}}, {"args": Namespace(lr=1)}, "in a mapping, expected in a Namespace"),
+        ({"": X}, X, "Different structure"),
+        ({"state": {0: {}}}, {"state": {}}, "1 of 1 leaves differ\nleaf     differs in\nstate.0  unexpected"),
+        ({"x": X}, {"x": X, "hooks": []}, "hooks  missing"),
+        ({"a": {}, "a.b": X}, {"a.b": X}, "a     unexpected"),
+        ([[]], [[], []], "1     missing"),
+        ([], [[]], "1 of 1 leaves differ"),
+    ],
+)
+def test_a_changed_structure_fails(actual, expected, said):
+    with pytest.raises(AssertionError) as failure:
+        tt.assert_close(actual, expected)
+    assert said in str(failure.value)
+    assert not tt.compare_state(expected, actual)
+
+
+def test_a_flattened_state_matches_its_nested_form():
+    nested = {"state": {0: {"m": X}}, "groups": [{"lr": 0.1}], "hooks": {}}
+    for flat in {"state.0.m": X, "groups.0.lr": 0.1}, {"state": {"0.m": X}, "groups.0": {"lr": 0.1}, "hooks": {}}:
+        assert tt.compare_state(flat, nested)
+        assert tt.compare_state(nested, flat)
+        assert tt.fingerprint(flat) == tt.fingerprint(nested)
+
+
+@dataclass
+class Run:
+    args: Namespace
+    losses: deque
+    started: float = field(default=0, compare=False)
+
+
+def test_records_and_queues_are_walked():
+    actual, expected = (Run(Namespace(w=X, lr=k), deque([1.0, X * k]), k) for k in (1, 2))
+    assert tt.compare_state(actual, expected).differences == {"args.lr": "values", "losses.1": "values"}
+    assert tt.fingerprint(actual) == tt.fingerprint({"args": {"w": X, "lr": 1}, "losses": [1.0, X]})
+    with pytest.raises(TypeError, match="leaf 'dtype' is a dtype"):
+        tt.fingerprint({"dtype": torch.float16})
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.float8_e5m2fnuz])
+def test_dtypes_that_are_never_cast_must_have_the_same_bits(dtype):
+    x, y = torch.tensor([[1, 255, 3], [1, 255, 4]], dtype=torch.uint8).view(dtype)
+    tt.assert_close({"scale": x}, {"scale": x.clone()})
+    assert "1 of 3 elements differ (33.3%), first at (2,)" in str(tt.compare_state(x, y, atol=9))
+    assert tt.compare_state(x, x.float(), check_dtype=False).differences == {"": "dtype"}
+
+
+def test_a_value_whose_equality_has_no_answer():
+    class Elementwise:
+        def __eq__(self, other):
+            return X
+
+    with pytest.raises(TypeError, match="leaf 'x': == gives no answer"):
+        tt.compare_state({"x": Elementwise()}, {"x": Elementwise()})
+
+
+@pytest.mark.parametrize("kind", [str, str.encode, Path])
+def test_long_values_are_shown_where_they_differ(kind):
+    actual, expected = ({"x": kind("-" * 500 + middle + "-" * 500)} for middle in ("left", "right"))
+    text = str(tt.compare_state(actual, expected))
+    assert ("-left-" in text, "-right-" in text, len(text) < 300) == (True, True, True)
+
+
+def test_sets_and_long_integers_are_shown_where_they_differ():
+    text = str(tt.compare_state([{*range(99)} - {50}, 2**20000 + 0xABC], [{*range(98)}, 2**20000]))
+    assert "has {98}, lacks {50}" in text
+    assert "0abc" in text
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "said"),
+    [
+        ("module.", "", "12 more would match without 'module.' in actual"),
+        ("", "ema_", "without 'ema_' in expected"),
+        ("net/", "model.base.", "without 'net/' in actual and 'model.base.' in expected"),
+    ],
+)
+def test_a_prefix_is_suggested(ours, theirs, said):
+    names = [f"h.{k}.{part}" for k in range(12) for part in ("weight", "bias")]
+    actual, expected = {ours + name: X for name in names[:12]}, {theirs + name: X for name in names}
+    assert said in str(tt.compare_state(actual, expected))
+    assert "prefix" not in str(tt.compare_state(actual, {"other": X}))
+
+
+@pytest.mark.parametrize("function", [tt.compare_state, lambda state, _: tt.fingerprint(state)])
+def test_a_state_that_is_too_deep_is_refused(function):
+    deep = 1
+    for _ in range(20000):
+        deep = {"leaf": 1, "more": deep}
+    with pytest.raises(ValueError, match="more than 8,192 deep"):
+        function(deep, deep)
+
+
+def test_msg():
+    with pytest.raises(AssertionError, match=r"^mine$"):
+        tt.assert_close(1, 2, msg="mine")
+    with pytest.raises(AssertionError, match=r"^step 3: Different values: 1, expected 2$"):
+        tt.assert_close(1, 2, msg=lambda report: f"step 3: {report}")
+    tt.assert_close(1, 1, msg=pytest.fail)
+    with pytest.raises(TypeError, match="msg is 3"):
+        tt.assert_close(1, 1, msg=3)
+
+
+def test_reports_survive_pickling():
+    report = tt.compare_state({"w": X, "a": 1}, {"w": X * 1.01, "b": 1}, norm_rtol=0.1)
+    again = pickle.loads(pickle.dumps(report))
+    assert (again, str(again), bool(again.comparisons["w"])) == (report, str(report), True)

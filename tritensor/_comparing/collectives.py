@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tritensor._arrays import kinds
 from tritensor._arrays.devices import gpu_index
-from tritensor._comparing.states import as_leaves, leaves_of, naming
+from tritensor._comparing.states import leaves_of, naming
 from tritensor._comparing.summaries import Runs, Shard, Summary, summarise
 
 Result = TypeVar("Result")
@@ -32,7 +32,7 @@ def whole_summaries(leaves: Mapping[str, Any]) -> dict[str, Summary]:
     if any(mesh.get_coordinate() is None for mesh in meshes.values()):
         raise ValueError(f"rank {dist.get_rank()} is not in a DTensor's mesh; fingerprint it only on ranks that are")
     # An error must reach every rank, or the others would wait for ever.
-    outcome = _attempt(lambda: summarise(_with_shards(as_leaves(leaves))))
+    outcome = _attempt(lambda: summarise(_with_shards(leaves)))
     for mesh in dict.fromkeys(meshes.values()):
         for axis in range(mesh.ndim):
             names = [

@@ -4,7 +4,7 @@ import numpy as np
 
 from tritensor._arrays import kinds
 from tritensor._arrays.untraced import untraced
-from tritensor._comparing import states
+from tritensor._comparing.states import container_of, leaves_of
 from tritensor._comparing.summaries import VERSION, as_text, summarise
 from tritensor._layout.arguments import as_int
 
@@ -21,11 +21,12 @@ def fingerprint(x: object, *, version: int = 1) -> str:
     """
     if as_int(version, "version") != VERSION:
         raise ValueError(f"fingerprint version {version} is unknown; use {VERSION}, or upgrade tritensor")
-    if not (states.is_nest(x) or kinds.is_array(x) or isinstance(x, np.generic)):
+    nested = bool(container_of(x))
+    if not (nested or kinds.is_array(x) or isinstance(x, np.generic)):
         raise TypeError(f"cannot fingerprint a {type(x).__name__}; pass an array, or a state such as .state_dict()")
-    ends = states.ends_of(x)
-    if any(map(kinds.is_dtensor, ends.values())):
+    leaves = leaves_of(x)
+    if any(map(kinds.is_dtensor, leaves.values())):
         from tritensor._comparing import collectives
 
-        return as_text(collectives.whole_summaries(ends), states.is_nest(x))
-    return as_text(summarise(states.as_leaves(ends)), states.is_nest(x))
+        return as_text(collectives.whole_summaries(leaves), nested)
+    return as_text(summarise(leaves), nested)

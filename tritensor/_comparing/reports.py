@@ -1,20 +1,20 @@
-"""What `compare` and `compare_state` return."""
+"""What `compare` and `compare_state` return. Users pickle both, so a new field needs a default."""
 
-import io
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
+from tritensor._comparing.prefixes import likely_prefixes
 from tritensor._layout.layout import Ints
 
 # Of each kind of difference, in a printed report.
 _MOST_ROWS = 8
 _LONGEST_NAME = 100
-_KINDS = "values", "shape", "dtype"
-_ONLY_IN = {"missing": "expected", "unexpected": "actual"}
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """How two arrays differ. It is true when every pair of elements is close."""
+    """How two arrays differ. It is true when they are close."""
 
     __module__ = "tritensor"
 
@@ -23,22 +23,33 @@ class Comparison:
     max_abs_error: float
     max_rel_error: float
     numel: int
+    norm_error: float | None = None
+    _norm_rtol: float = field(default=0.0, repr=False)
+    _non_finite: bool = field(default=False, repr=False, compare=False)  # some mismatch holds a NaN or an infinity
 
     def __bool__(self) -> bool:
-        return not self.mismatches
+        return not self.mismatches and (self.norm_error is None or self.norm_error <= self._norm_rtol)
 
     def __str__(self) -> str:
-        return described(self, 0.0)
+        errors = f"largest error {self.max_abs_error:.6g} absolute, {self.max_rel_error:.6g} relative"
+        if self.norm_error is not None:
+            norm = f"error in norm {self.norm_error:.6g} (norm_rtol {self._norm_rtol:g})"
+            errors = f"{norm}; largest error {self.max_abs_error:.6g} absolute"
+            if not self.mismatches:
+                return errors
+        if not self.mismatches:
+            return f"no mismatch in {self.numel:,} elements; {errors}"
+        # The errors are over finite pairs, so by themselves they would not explain the other mismatches.
+        if (self._non_finite and self.mismatches == 1) or not self.max_abs_error:
+            return f"{counted(self)}; each by a NaN or an infinity; otherwise {errors}"
+        if self._non_finite:
+            return f"{counted(self)}; nan or inf among them; otherwise {errors}"
+        return f"{counted(self)}; {errors}"
 
 
-def described(found: Comparison, atol: float) -> str:
-    errors = f"largest error {found.max_abs_error:.6g} absolute, {found.max_rel_error:.6g} relative"
-    if found:
-        return f"no mismatch in {found.numel:,} elements; {errors}"
-    count = f"{found.mismatches:,} of {found.numel:,} elements differ ({100 * found.mismatches / found.numel:.3g}%)"
-    # The errors are over finite pairs, so by themselves they would not explain these mismatches.
-    cause = "each by a NaN or an infinity; otherwise " if found.max_abs_error <= atol else ""
-    return f"{count}, first at {found.first_index}; {cause}{errors}"
+def counted(found: Comparison) -> str:
+    share = f"{100 * found.mismatches / found.numel:.3g}%"
+    return f"{found.mismatches:,} of {found.numel:,} elements differ ({share}), first at {found.first_index}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,43 +58,68 @@ class StateComparison:
 
     __module__ = "tritensor"
 
-    differences: dict[str, str]  # "values", "shape" or "dtype"
+    differences: dict[str, str]  # "values", "shape", "dtype" or "structure"
     missing: list[str]
     unexpected: list[str]
     comparisons: dict[str, Comparison]  # of every leaf whose values were compared as numbers
-    _details: dict[str, str]
+    _details: dict[str, str]  # in the state's order
     _leaves: int
 
     def __bool__(self) -> bool:
         return not (self.differences or self.missing or self.unexpected)
 
     def __repr__(self) -> str:
-        names = [*self.differences, *self.missing, *self.unexpected]
+        names = list(kinds_of(self))
         listed = "".join(f", {_shortened(name)!r}" for name in names[:3]) + ", ..." * (len(names) > 3)
-        return f"<StateComparison: {self._headline()}{listed}>"
+        return f"<StateComparison: {headline(self)}{listed}>"
 
     def __str__(self) -> str:
         if self:
-            return self._headline()
+            return headline(self)
         if self._leaves == 1 and "" in self.differences:
             return f"Different {self.differences['']}: {self._details['']}"
-        from rich.console import Console
-        from rich.table import Table
+        return "\n".join(filter(None, [headline(self), prefix_hint(self), table(self, kinds_of(self))]))
 
-        groups = {kind: [name for name, its in self.differences.items() if its == kind] for kind in _KINDS}
-        table = Table("leaf", "differs in", "", box=None, pad_edge=False)
-        for kind, names in (groups | {"missing": self.missing, "unexpected": self.unexpected}).items():
-            for name in names[:_MOST_ROWS]:
-                table.add_row(_shortened(name), kind, self._details.get(name, f"only in {_ONLY_IN.get(kind)}"))
-            if len(names) > _MOST_ROWS:
-                table.add_row(f"... and {len(names) - _MOST_ROWS:,} more", kind)
-        text = io.StringIO()
-        Console(file=text, width=1000, color_system=None, markup=False, emoji=False, force_jupyter=False).print(table)
-        return "\n".join([self._headline(), *map(str.rstrip, text.getvalue().splitlines())])
 
-    def _headline(self) -> str:
-        return f"{len(self.differences) + len(self.missing) + len(self.unexpected):,} of {self._leaves:,} leaves differ"
+def headline(report: StateComparison) -> str:
+    return f"{len(kinds_of(report)):,} of {report._leaves:,} leaves differ"
+
+
+def kinds_of(report: StateComparison) -> dict[str, str]:
+    """From the name of each leaf that differs, in the state's order, to how it does."""
+    kinds = report.differences | dict.fromkeys(report.missing, "missing")
+    kinds |= dict.fromkeys(report.unexpected, "unexpected")
+    return {name: kinds[name] for name in (*report._details, *kinds) if name in kinds}
+
+
+def prefix_hint(report: StateComparison) -> str:
+    if not (found := likely_prefixes(report.unexpected, report.missing)):
+        return ""
+    sides = {"actual": found.actual, "expected": found.expected}
+    prefixes = " and ".join(f"{_shortened(prefix)!r} in {side}" for side, prefix in sides.items() if prefix)
+    return f"Names may differ by a prefix: {found.matches:,} more would match without {prefixes}"
+
+
+def table(report: StateComparison, names: Iterable[str]) -> str:
+    """The first few of these leaves for each kind of difference, and then how many were left out."""
+    kinds, met, rows = kinds_of(report), Counter[str](), [("leaf", "differs in", "")]
+    for name in names:
+        met[kinds[name]] += 1
+        if met[kinds[name]] <= _MOST_ROWS:
+            rows.append((printable(_shortened(name)), kinds[name], printable(report._details.get(name, ""))))
+    rows += [(f"... and {count - _MOST_ROWS:,} more", kind, "") for kind, count in met.items() if count > _MOST_ROWS]
+
+    from rich.cells import cell_len, set_cell_size
+
+    width = max(cell_len(name) for name, _, _ in rows)
+    return "\n".join(f"{set_cell_size(name, width)}  {kind:10}  {detail}".rstrip() for name, kind, detail in rows)
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a name from a file cannot start a line or drive the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _shortened(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"...{name[-_LONGEST_NAME:]}"
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}...{name[-half:]}"

@@ -1,48 +1,90 @@
-"""A state is a nest of mappings, lists and tuples. Its leaves are arrays and plain values."""
+"""A state is a nest of containers. Its leaves are arrays and plain values, and each is named by its path."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from enum import Enum
-from typing import Any
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tritensor._arrays import kinds
 
+# A name is as long as its leaf is deep, so the names of a deeper state could take gigabytes.
+MAX_DEPTH = 8192
+
 Plain = bool | int | float | complex | str | bytes | None
+T = TypeVar("T")
 
 
-def leaves_of(state: Any) -> dict[str, Any]:
-    """By name. A NumPy scalar comes as a 0-d array, and a state that is one leaf has the name ""."""
-    return as_leaves(ends_of(state))
+class Step(NamedTuple):
+    """The last step of a path: from a container to one of its entries."""
+
+    before: "Step | None"
+    container: str  # see `container_of`
+    key: object
 
 
-def as_leaves(ends: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _as_leaf(name, value) for name, value in ends.items()}
+class End(NamedTuple):
+    """Where a path stops: at a leaf, or at an empty container."""
+
+    value: object
+    last: Step | None = None  # None if the value is the whole state
+
+    @property
+    def path(self) -> list[Step]:
+        steps, step = [], self.last
+        while step:
+            steps.append(step)
+            step = step.before
+        return steps[::-1]
+
+    @property
+    def name(self) -> str:
+        return ".".join(str(step.key) for step in self.path)
 
 
-def ends_of(state: Any) -> dict[str, Any]:
-    """Whatever is no nest, by name, and not yet checked."""
-    found: dict[str, Any] = {}
-    # No recursion, so that depth has no limit. Keyed by identity, which finds a nest inside itself.
-    open_nests: dict[int, tuple[Any, Iterator[tuple[str, Any]]]] = {0: (None, iter([("", state)]))}
-    while open_nests:
-        name, value = next(next(reversed(open_nests.values()))[1], (None, None))
-        if name is None:
-            open_nests.popitem()
-        elif is_nest(value):
-            if id(value) in open_nests:
-                raise ValueError(f"the state contains itself at {name!r}; take that entry out")
-            open_nests[id(value)] = value, _children(f"{name}." if len(open_nests) > 1 else "", value)
-        elif name in found:
+def container_of(value: object) -> str | None:
+    """Either "mapping", "sequence", or the class name of a record such as a dataclass. None for a leaf."""
+    if isinstance(value, Mapping):
+        return "mapping"
+    if isinstance(value, Plain | bytearray | memoryview | range | type) or kinds.is_array(value):
+        return None
+    if isinstance(value, Sequence):
+        return "sequence"
+    is_record = isinstance(value, Namespace | SimpleNamespace) or is_dataclass(value)
+    return type(value).__name__ if is_record and not _hides_its_state(value) else None
+
+
+def ends_of(state: object) -> dict[str, End]:
+    """By name, in the state's order. A state that is one leaf has the name ""."""
+    return by_name((end.name, end) for end in _walk(state))
+
+
+def leaves_of(state: object) -> dict[str, object]:
+    """As `ends_of`, with no empty containers and no paths."""
+    return by_name((end.name, end.value) for end in _walk(state) if not container_of(end.value))
+
+
+def by_name(entries: Iterable[tuple[str, T]]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for name, entry in entries:
+        if name in found:
             raise ValueError(f"two leaves are named {name!r}; rename a key of one")
-        else:
-            found[name] = value
+        found[name] = entry
     return found
 
 
-def is_nest(value: Any) -> bool:
-    return isinstance(value, Mapping | list | tuple)
+def check_leaf(value: object) -> None:
+    """Refuses what was surely passed in place of its contents."""
+    if _hides_its_state(value):
+        raise TypeError(f"cannot look inside a {type(value).__name__}; pass its .state_dict()")
+    if isinstance(value, Iterator | ValuesView):
+        raise TypeError(f"cannot look inside a {type(value).__name__}; pass a list of its items")
 
 
 @contextmanager
@@ -56,22 +98,56 @@ def naming(name: str) -> Iterator[None]:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"leaf {name!r}: {error}") from None
 
 
-def _children(prefix: str, nest: Any) -> Iterator[tuple[str, Any]]:
-    for key, value in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
-        # The text of any other key may hold an address, or a whole tensor.
-        if not isinstance(key, Plain | np.generic | tuple | Enum):
-            raise TypeError(
-                f"a key in {prefix[:-1] or 'the state'!r} is a {type(key).__name__}; use strings or numbers"
-            )
-        yield prefix + str(key), value
+def _walk(state: object) -> list[End]:
+    found = []
+    # The containers that lead to the current entry, by identity, which finds one that is inside itself.
+    # Python's own stack would overflow long before MAX_DEPTH.
+    stack: dict[int, tuple[object, Iterator[End]]] = {0: (None, iter([End(state)]))}
+    while stack:
+        _, entries = next(reversed(stack.values()))
+        if (entry := next(entries, None)) is None:
+            stack.popitem()
+        elif not (children := _children(entry)):
+            found.append(entry)
+        elif id(entry.value) in stack:
+            raise ValueError(f"the state contains itself at {entry.name!r}; take that entry out")
+        elif len(stack) > MAX_DEPTH:
+            raise ValueError(f"the state is nested more than {MAX_DEPTH:,} deep; flatten it")
+        else:
+            stack[id(entry.value)] = entry.value, iter(children)
+    return found
 
 
-def _as_leaf(name: str, value: Any) -> Any:
-    if isinstance(value, np.generic) and not isinstance(value, str | bytes):
-        return np.asarray(value)
-    if isinstance(value, Plain) or kinds.is_array(value):
-        return value
-    cure = "a state holds mappings, lists, tuples, arrays, numbers, strings, bytes and None"
-    if hasattr(value, "state_dict"):
-        cure = "pass its .state_dict()"
-    raise TypeError(f"{f'leaf {name!r}' if name else 'the state'} is a {type(value).__name__}; {cure}")
+def _children(parent: End) -> list[End]:
+    if not (container := container_of(parent.value)):
+        return []
+    children = []
+    for key, value in _items(parent.value):
+        if not _has_stable_text(key):
+            where = parent.name or "the state"
+            raise TypeError(f"a key in {where!r} is a {type(key).__name__}; use strings or numbers")
+        children.append(End(value, Step(parent.last, container, key)))
+    return children
+
+
+def _items(container: object) -> Iterable[tuple[object, object]]:
+    if isinstance(container, Mapping):
+        return container.items()
+    if isinstance(container, Sequence):
+        return enumerate(container)
+    if is_dataclass(container):
+        names = (field.name for field in fields(container) if field.compare)
+        return ((name, getattr(container, name)) for name in names if hasattr(container, name))
+    return vars(container).items()
+
+
+def _has_stable_text(key: object) -> bool:
+    """The text of any other key may hold an address, or a whole tensor."""
+    if isinstance(key, Plain | np.generic | np.dtype | tuple | Enum | PurePath):
+        return True
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(key, torch.dtype | torch.device)
+
+
+def _hides_its_state(value: object) -> bool:
+    return hasattr(type(value), "state_dict")

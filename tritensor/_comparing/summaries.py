@@ -7,9 +7,11 @@ from hashlib import blake2b
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
-from tritensor._comparing.states import Plain, naming
+from tritensor._comparing.states import Plain, check_leaf, naming
 from tritensor._comparing.totals import Job, run_jobs
 from tritensor._layout.layout import Ints
 from tritensor._plan.planner import plan_fingerprint
@@ -49,11 +51,12 @@ def summarise(leaves: Mapping[str, Any]) -> dict[str, Summary]:
     """With one synchronisation for each device."""
     summaries, jobs = {}, dict[str, Job]()
     for name, leaf in leaves.items():
+        if isinstance(leaf, np.generic) and not isinstance(leaf, str | bytes):
+            leaf = np.asarray(leaf)
         if isinstance(leaf, Plain):
             summaries[name] = Summary(_plain_header(leaf))
             continue
-        with naming(name):
-            array = kinds.describe(leaf.array if isinstance(leaf, Shard) else leaf, allow_recorded=True)
+        array = _describe(name, leaf.array if isinstance(leaf, Shard) else leaf)
         shape = array.form.shape
         _, whole, runs = leaf if isinstance(leaf, Shard) else (leaf, shape, tuple((range(size),) for size in shape))
         summaries[name] = Summary(b"array\0" + array.form.element.name.encode() + b"\0" + _integers(len(whole), *whole))
@@ -70,6 +73,17 @@ def as_text(summaries: Mapping[str, Summary], nested: bool) -> str:
     else:
         digest = summaries[""].digest
     return f"tt{VERSION}:{digest.hex()}"
+
+
+def _describe(name: str, leaf: object) -> Operand:
+    with naming(name):
+        check_leaf(leaf)
+        if kinds.is_array(leaf):
+            return kinds.describe(leaf, allow_recorded=True)
+    raise TypeError(
+        f"leaf {name!r} is a {type(leaf).__name__}; a fingerprint covers arrays, numbers, strings, bytes and None, "
+        "so convert it or leave it out"
+    )
 
 
 def _start(array: Operand, whole: Ints, runs: Runs, totals: Operand) -> None:

@@ -16,24 +16,25 @@ from tritensor._selection import executor_for
 Job = tuple[str, Callable[[Operand], None]]
 
 
-def run_jobs(jobs: Sequence[Job]) -> list[Ints]:
-    """Each job's totals. All are started before any is read, with one synchronisation for each device."""
-    buffers = {device: _zeros(count, device) for device, count in Counter(device for device, _ in jobs).items()}
+def run_jobs(jobs: Sequence[Job], width: int = TOTALS) -> list[Ints]:
+    """Each job's `width` totals. All are started before any is read, with one synchronisation for each device."""
+    buffers = {device: _zeros(count, width, device) for device, count in Counter(device for device, _ in jobs).items()}
     used = dict.fromkeys(buffers, 0)
     for device, start in jobs:
-        start(buffers[device].view((TOTALS,), (1,), used[device] * TOTALS * 8))
+        start(buffers[device].view((width,), (1,), used[device] * width * 8))
         used[device] += 1
     results = {device: iter(_read(buffer)) for device, buffer in buffers.items()}
     return [tuple(next(results[device])) for device, _ in jobs]
 
 
-def _zeros(slots: int, device: str) -> Operand:
+def _zeros(slots: int, width: int, device: str) -> Operand:
     executor = executor_for(device)
-    buffer = executor.scratch(form_of((slots, TOTALS), (TOTALS, 1), WORDS[8], device))
+    buffer = executor.scratch(form_of((slots, width), (width, 1), WORDS[8], device))
     executor.set_bytes(buffer, 0)
     return buffer
 
 
 def _read(buffer: Operand) -> list[list[int]]:
-    rows: list[list[int]] = executor_for(buffer.device).read_bytes(buffer).view(np.uint64).reshape(-1, TOTALS).tolist()
+    words = executor_for(buffer.device).read_bytes(buffer).view(np.uint64)
+    rows: list[list[int]] = words.reshape(buffer.form.shape).tolist()
     return rows

@@ -8,7 +8,7 @@ from tritensor._layout.layout import Ints, Layout
 from tritensor._plan.elements import BITS, ELEMENTS, WORDS, check_has_values, promote
 from tritensor._plan.forms import CACHE_SIZE, Form, form_of
 from tritensor._plan.regions import Plan, plan_of
-from tritensor._plan.tasks import Compare, Equal, Fingerprint
+from tritensor._plan.tasks import Compare, Equal, Fingerprint, Tolerance
 from tritensor._plan.walk import VECTOR_BYTES, Walk, folded, walk_over
 
 
@@ -26,19 +26,31 @@ def plan_equal(first: Form, second: Form, equal_nan: bool, bitwise: bool, alias:
 
 
 @lru_cache(CACHE_SIZE)
-def plan_compare(actual: Form, expected: Form, equal_nan: bool) -> Plan:
+def plan_compare(actual: Form, expected: Form, equal_nan: bool, tolerance: Tolerance) -> Plan:
     shape, elements = actual.shape, (actual.element, expected.element)
     check_has_values(*elements)
     positions = form_of(shape, format_strides(shape, CONTIGUOUS), WORDS[1])
     exact = [element for element in elements if not element.has_nan]
     wide = any(element.size >= 4 for element in exact) or any(element.part.size == 8 for element in elements)
+    # The walk follows its target, and the first mismatch is cheapest to find where that is in row-major order.
+    swapped = _has_dense_rows(actual) and not _has_dense_rows(expected)
+    walk = walk_over([expected, actual, positions] if swapped else [actual, expected, positions])
     task = Compare(
         work=ELEMENTS["float64" if wide else "float32"],
         equal_nan=equal_nan and not exact,
         integers=len(exact) == 2 and any(element.size == 8 for element in exact),
-        paired=elements[0] if elements[0] is elements[1] is ELEMENTS["bfloat16"] else None,
+        has_nan=len(exact) < 2,
+        narrow=all(element.size <= 2 and element.name != "bfloat16" for element in elements),
+        packable=elements[0] if elements[0] is elements[1] is elements[0].plain and elements[0].size < 4 else None,
+        swapped=swapped,
+        row_major=all(axis.tracks == (axis.target,) for axis in walk.axes),
+        tolerance=tolerance,
     )
-    return plan_of(task, walk_over([actual, expected, positions]))
+    return plan_of(task, walk)
+
+
+def _has_dense_rows(form: Form) -> bool:
+    return [stride for size, stride in zip(form.shape, form.strides, strict=True) if size > 1][-1:] == [1]
 
 
 @lru_cache(CACHE_SIZE)

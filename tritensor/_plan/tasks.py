@@ -8,13 +8,14 @@ from math import prod
 from typing import ClassVar, Literal
 
 from tritensor._plan.elements import BOOL, ELEMENTS, WORDS, Element
+from tritensor._plan.squares import SCALES
 from tritensor._plan.walk import Walk
 
 # The element of each extra that is an array, and the type of each that is a number.
 ExtraElements = tuple[Element | type[float] | type[int], ...]
 
 # A comparison or a fingerprint adds to this many 64-bit totals, which start as zeros.
-TOTALS = 4
+TOTALS = 5
 
 
 @dataclass(frozen=True)
@@ -81,12 +82,15 @@ class Equal:
     alias: bool = False  # both sides are the same elements, so only a NaN can differ
 
 
+# What finite pairs are held to: atol alone; atol and rtol; those two where their sum may overflow; or a norm.
+Tolerance = Literal["absolute", "relative", "huge", "norm"]
+
+
 @dataclass(frozen=True)
 class Compare:
     """Measures how the pairs differ, given rtol and atol. Its track is the row-major position.
 
-    The totals are the mismatches, the first one's position with its bits inverted, and the bits of the largest absolute
-    and relative errors as float64.
+    `differences.py` says what its totals hold.
     """
 
     kernel: ClassVar = "compare"
@@ -95,7 +99,21 @@ class Compare:
     work: Element  # float32 or float64
     equal_nan: bool
     integers: bool  # both sides are integers, and one has more bits than `work` holds
-    paired: Element | None = None  # both sides are this, which is cheaper to widen when loaded two to a word
+    has_nan: bool  # a side is no integer
+    narrow: bool  # both sides lie so far inside float32's range that no difference or quotient leaves it
+    packable: Element | None  # both sides are this, and a pattern may load several as one 4-byte word
+    swapped: bool  # the walk's source is the expected side
+    row_major: bool  # the walk's target lies in row-major order, with no gaps
+    tolerance: Tolerance
+
+    @property
+    def norm(self) -> bool:
+        return self.tolerance == "norm"
+
+    @property
+    def scales(self) -> tuple[int, ...]:
+        """The powers of two under which squares are summed."""
+        return () if not self.norm else SCALES if self.work.size == 8 else (0,)
 
     @property
     def complex_work(self) -> Element:

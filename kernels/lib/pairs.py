@@ -1,0 +1,147 @@
+"""Two items as numbers, and how far apart they are."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritensor._plan.elements import Element
+from tritensor.kernels.lib.casts import cast, decode, resolve, split_complex, value_type, word_type
+
+
+class Pair(NamedTuple):
+    """A block of pairs, in the task's working dtype."""
+
+    actual: tl.tuple  # one part, or the two of a complex number
+    expected: tl.tuple
+    unequal: tl.tensor
+    distance: tl.tensor  # NaN unless both are finite
+    size: tl.tensor  # of the expected one
+
+
+@triton.jit
+def pairs_in(
+    source: tl.tensor,
+    target: tl.tensor,
+    zero: tl.tensor,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    NATIVE_FLOAT8: tl.constexpr,
+    TASK: tl.constexpr,
+) -> tl.tuple:
+    """One `Pair`, or where the pattern has loaded words of several items, one for each place in a word."""
+    ITEM: tl.constexpr = TASK.packable
+    pairs = ()
+    if ITEM is not None and SOURCE.size == 4:
+        if ITEM.name == "uint8" or ITEM.name == "int8":
+            for place in tl.static_range(4):
+                # ptxas keeps a run-time mask in a register, where it would load a constant again for each use.
+                first, second, mask = source >> place // 2 * 16, target >> place // 2 * 16, zero + 255
+                pairs += (_byte_pair(first, second, mask, place % 2 * 8, ITEM, TASK),)
+        else:
+            for place in tl.static_range(4 // ITEM.size):
+                first = (source >> 8 * ITEM.size * place).to(word_type(ITEM))
+                second = (target >> 8 * ITEM.size * place).to(word_type(ITEM))
+                pairs += (_pair(first, second, ITEM, ITEM, NATIVE_FLOAT8, TASK),)
+    else:
+        pairs += (_pair(resolve(source, SOURCE), resolve(target, TARGET), SOURCE, TARGET, NATIVE_FLOAT8, TASK),)
+    return pairs
+
+
+@triton.jit
+def _pair(
+    source: tl.tensor,
+    target: tl.tensor,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    NATIVE_FLOAT8: tl.constexpr,
+    TASK: tl.constexpr,
+) -> tl.tuple:
+    WORK: tl.constexpr = TASK.work
+    if SOURCE.kind == "complex" or TARGET.kind == "complex":
+        first, second = _parts(source, SOURCE, NATIVE_FLOAT8, TASK), _parts(target, TARGET, NATIVE_FLOAT8, TASK)
+        unequal = (first[0] != second[0]) | (first[1] != second[1])
+        distance = _if_finite(_if_finite(_length(first[0] - second[0], first[1] - second[1]), first), second)
+    else:
+        one, other = decode(source, SOURCE, NATIVE_FLOAT8), decode(target, TARGET, NATIVE_FLOAT8)
+        first, second = (one.to(value_type(WORK)),), (other.to(value_type(WORK)),)
+        unequal = first[0] != second[0]
+        if TASK.integers:
+            left, right = _halves(one), _halves(other)
+            # Both differences are exact, so only their sum rounds, and never to zero.
+            distance = tl.abs((left[0] - right[0]) * 4294967296.0 + (left[1] - right[1]))
+        else:
+            distance = tl.abs(first[0] - second[0])
+        if _has_infinity(SOURCE) or _has_infinity(TARGET):
+            # Two narrow numbers are never so far apart that their distance overflows.
+            distance = _if_finite(distance, (distance,) if TASK.narrow else (first[0], second[0]))
+    if TASK.equal_nan:
+        unequal &= ~(_is_nan(first) & _is_nan(second))
+    actual, expected = second if TASK.swapped else first, first if TASK.swapped else second
+    size = tl.abs(expected[0]) if len(expected) == 1 else _length(expected[0], expected[1])
+    return Pair(actual, expected, unequal, distance, size)
+
+
+@triton.jit
+def _byte_pair(
+    source: tl.tensor, target: tl.tensor, mask: tl.tensor, SHIFT: tl.constexpr, ITEM: tl.constexpr, TASK: tl.constexpr
+) -> tl.tuple:
+    """One instruction turns a byte into a float: in the last places of 2**23, it reads as 2**23 plus itself.
+
+    A byte that lies 8 bits higher does the same in 2**15. A signed one has its top bit flipped, which adds 128.
+    """
+    OFFSET: tl.constexpr = 128 if ITEM.kind == "int" else 0
+    BITS: tl.constexpr = (127 + 23 - SHIFT) << 23 | OFFSET << SHIFT
+    first = (source & (mask << SHIFT) ^ BITS).to(tl.float32, bitcast=True)
+    second = (target & (mask << SHIFT) ^ BITS).to(tl.float32, bitcast=True)
+    actual = (second if TASK.swapped else first) - (2.0 ** (23 - SHIFT) + OFFSET)
+    expected = (first if TASK.swapped else second) - (2.0 ** (23 - SHIFT) + OFFSET)
+    return Pair((actual,), (expected,), first != second, tl.abs(first - second), tl.abs(expected))
+
+
+@triton.constexpr_function
+def _has_infinity(item: Element) -> bool:
+    return item.has_nan and item.name != "float8_e4m3fn"
+
+
+@triton.jit
+def _is_nan(parts: tl.tuple) -> tl.tensor:
+    return (parts[0] != parts[0]) | (parts[len(parts) - 1] != parts[len(parts) - 1])
+
+
+@triton.jit
+def _if_finite(distance: tl.tensor, values: tl.tuple) -> tl.tensor:
+    """NaN unless all the values are finite: zero times anything else is NaN."""
+    for k in tl.static_range(len(values)):
+        distance = tl.fma(values[k], tl.zeros_like(distance), distance)
+    return distance
+
+
+@triton.jit
+def _parts(bits: tl.tensor, ITEM: tl.constexpr, NATIVE_FLOAT8: tl.constexpr, TASK: tl.constexpr) -> tl.tuple:
+    COMPLEX: tl.constexpr = TASK.complex_work
+    WORK: tl.constexpr = TASK.work
+    real, imaginary = split_complex(cast(bits, ITEM, COMPLEX, NATIVE_FLOAT8), COMPLEX)
+    return real.to(value_type(WORK), bitcast=True), imaginary.to(value_type(WORK), bitcast=True)
+
+
+@triton.jit
+def _length(real: tl.tensor, imaginary: tl.tensor) -> tl.tensor:
+    """In float64, scaled by a power of two where the squares would overflow or vanish."""
+    x, y = real.to(tl.float64), imaginary.to(tl.float64)
+    if real.dtype == tl.float64:
+        largest = tl.maximum(tl.abs(x), tl.abs(y))
+        up, down = tl.full([], 2.0**600, tl.float64), tl.full([], 2.0**-600, tl.float64)
+        factor = tl.where(largest * largest > up, down, tl.where(largest * largest < down, up, 1.0))
+        x, y = x * factor, y * factor
+        length = tl.sqrt(x * x + y * y) / factor
+    else:
+        length = tl.sqrt(x * x + y * y).to(real.dtype)
+    return length
+
+
+@triton.jit
+def _halves(integer: tl.tensor) -> tl.tuple:
+    """The upper and lower 32 bits, each exact as a float64."""
+    wide = integer if integer.dtype == tl.uint64 else integer.to(tl.int64)
+    return (wide >> 32).to(tl.float64), wide.to(tl.uint32).to(tl.float64)

@@ -1,0 +1,1 @@
+"""`tritensor diff`: comparing two checkpoints on disk."""
