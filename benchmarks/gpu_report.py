@@ -48,6 +48,9 @@ class Report(NamedTuple):
             if "records" in sweep:
                 console.print(", ".join(f"{key} {value}" for key, value in sweep["machine"].items()))
                 console.print(sweep_table(sweep["records"]))
+                for record in sweep["records"]:
+                    if remark := record["error"] or record["note"]:
+                        console.print(f"{record['name']}: {remark}")
             if "records" not in sweep or outcome.startswith("failed"):
                 console.print(*_end_of(log).decode(errors="replace").splitlines()[-_LAST_LINES:], sep="\n")
         return text.getvalue()

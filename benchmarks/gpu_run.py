@@ -41,8 +41,8 @@ def steps(work: Path, rehearse: bool = False) -> list[Step]:
     python = sys.executable, "-m"
     # Of the machine's own pytest plugins, any might be slow or broken.
     pytest = *python, "pytest", "-q", "-p", "xdist.plugin", "-p", "_hypothesis_pytestplugin", "-p", "no:cacheprovider"
-    tests = [*pytest, *(["-k", "interpreter and odd"] if rehearse else ["-m", "gpu"])]
-    workers = f"--numprocesses={0 if rehearse else min(os.cpu_count() or 1, 8)}"
+    tests = [*pytest, *(["-k", "interpreter and odd"] if rehearse else ["-m", "gpu and not exhaustive"])]
+    workers = f"--numprocesses={0 if rehearse else min(os.cpu_count() or 1, 14)}"
     first, every = ("basic", "real"), ("cube_100_dim2",) if rehearse else ()
     device = f"--device={'cpu' if rehearse else 'cuda'}"
     models = [*python, "benchmarks.models", device, f"--json={work / 'models.json'}", *["--small"] * rehearse]
@@ -152,13 +152,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as site, tempfile.TemporaryDirectory() as folder:
         _make_importable(Path(site))
         from benchmarks.gpu_report import Report
+        from tritensor._arrays.devices import has_gpu
 
         report = Report(Path(folder), options.out.resolve(), options.rehearse)
         if report.summary.exists():
             sys.exit(f"{options.out} holds an earlier run; choose another folder")
-        # The driver's own devices, because asking torch would take seconds from the first minute.
-        if not (options.rehearse or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))):
-            sys.exit("this machine has no GPU; --rehearse tries the steps without one")
+        # Asking torch takes seconds, which NVIDIA's device file can save the first minute.
+        if not (options.rehearse or os.path.exists("/dev/nvidiactl") or has_gpu()):
+            sys.exit("torch sees no GPU; --rehearse tries the steps without one")
         todo = [step for step in steps(report.work, options.rehearse) if step.name in options.only]
         outcomes = run_steps(todo, report.work, options.seconds, report.write)
     print(report.summary.read_text(encoding="utf-8"))

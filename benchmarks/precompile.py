@@ -6,7 +6,6 @@ A sweep compiles one kernel at a time, and the GPU stands idle meanwhile. With n
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from importlib import import_module
 
 import click
@@ -46,7 +45,9 @@ def main(workloads: tuple[str, ...], every_setting: bool) -> None:
     import_module("torch")
     processes = min(len(os.sched_getaffinity(0)), len(chosen), _MOST_PROCESSES)
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
-        ready = sum(pool.map(partial(compile_workload, every_setting=every_setting), chosen))
+        jobs = [pool.submit(compile_workload, workload, every_setting) for workload in chosen]
+    # Only now, so that a kernel that fails to compile does not hold back the others.
+    ready = sum(job.result() for job in jobs)
     click.echo(f"{ready} launches of {len(chosen)} workloads are compiled.")
 
 

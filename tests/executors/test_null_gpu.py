@@ -14,6 +14,7 @@ import torch
 import triton
 
 import tritensor as tt
+from benchmarks import precompile
 from tests import references
 from tests.executors.null_gpu import NullGpus
 from tests.helpers import assert_same_bits, plans_of, random_numbers
@@ -21,6 +22,7 @@ from tests.kernels.cases import CASES, case
 from tritensor._arrays import devices
 from tritensor._triton import gpu, tuning, tuning_file
 from tritensor.kernels.schedule import Setting
+from tritensor.perf.workloads import select
 
 gpus = None
 
@@ -195,6 +197,13 @@ def tuned_settings():
     gpu.forget_launches()
 
 
+def precompiling_loads_every_setting():
+    loaded = len(gpus.loaded)
+    with patch.object(precompile, "has_gpu", lambda: True):
+        assert precompile.compile_workload(select("reverse_first")[0], every_setting=True) == 5
+    assert sorted(kernel.variant.warps for kernel in gpus.loaded[loaded:]) == [4, 4, 4, 8, 8]
+
+
 def profiler_hooks():
     x, names = tt.wrap(np.arange(64)).to("cuda"), []
 
@@ -216,6 +225,7 @@ def profiler_hooks():
         a_state_is_read_back_once_for_each_device,
         a_checkpoint_crosses_in_small_pieces,
         tuned_settings,
+        pytest.param(precompiling_loads_every_setting, marks=pytest.mark.exhaustive),
         profiler_hooks,
         own_device_and_stream,
         ranks_gather_on_their_own_gpu,
