@@ -106,6 +106,41 @@ def gradients_of_shards_and_terms(rank):
         assert torch.equal(of_x.full_tensor(), weights.flip(2) * 2)
 
 
+def the_other_moves(rank):
+    values, numbers = torch.randn(5, 4, 6, requires_grad=True), torch.tensor([[1], [-2], [0], [4], [9]])
+    for move in (
+        lambda x: tt.roll(x, 2, 2),
+        lambda x: tt.flip(x, 2, lengths=numbers[:, 0]),
+        lambda x: tt.crop(x, numbers, 3, fill=1, flip=2, samples=numbers[:, 0] > 0, scale=2),
+        lambda x: tt.cat([x, x * 2], 2, dtype="float64"),
+        lambda x: tt.stack([x, x * 2], 1),
+        lambda x: tt.stack([x, x * 2], 0),
+        lambda x: tt.split(x, [2, 4], 2)[1],
+        lambda x: tt.unbind(x.permute(2, 0, 1))[3],
+        lambda x: tt.reshape(x, (5, 4, 2, 3), bias=1),
+    ):
+        expected = move(values)
+        (gradient,) = torch.autograd.grad(expected.square().sum(), values)
+        for placement in (Shard(0), Shard(1), Replicate()):
+            x = spread(values, placement).requires_grad_()
+            y = move(x)
+            (found,) = torch.autograd.grad(y.full_tensor().square().sum(), x)
+            torch.testing.assert_close((y.full_tensor(), found.full_tensor()), (expected, gradient))
+    x = spread(values, Shard(1))
+    for call in (
+        lambda: tt.roll(x, 1),
+        lambda: tt.cat([x, x], 1),
+        lambda: tt.unbind(x, 1),
+        lambda: tt.crop(x, (0, 0), (2, 2)),
+        lambda: tt.reshape(x, (5, 24)),
+        lambda: tt.flip(x, 1, lengths=numbers[:, 0]),
+    ):
+        with pytest.raises(ValueError, match="dim 1, which is sharded"):
+            call()
+    with pytest.raises(ValueError, match="redistribute them alike"):
+        tt.cat([x, spread(values, Replicate())])
+
+
 def pending_sums(rank):
     local = torch.arange(3.0).add(rank).requires_grad_()
     x = DTensor.from_local(local, line(), [Partial()])
@@ -246,6 +281,7 @@ def no_tensor_is_exchanged(rank):
     [
         flips_shard_by_shard,
         gradients_of_shards_and_terms,
+        the_other_moves,
         pending_sums,
         refusals,
         compiled,

@@ -80,7 +80,7 @@ def unsqueeze(layout: Layout, dim: int) -> Layout:
 def infer_shape(sizes: Ints, count: int) -> Ints:
     """`sizes` with its -1 filled in so that it holds `count` elements."""
     shape = sizes
-    known = prod(size for size in sizes if size != -1)
+    known = prod([size for size in sizes if size != -1])
     if -1 in sizes:
         if sizes.count(-1) > 1 or known == 0:
             raise ValueError(f"the -1 in shape {sizes} could be any size; write it out")

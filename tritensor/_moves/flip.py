@@ -158,7 +158,7 @@ class Flip(Rule):
     some: bool = False  # only the chosen samples
 
     def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
-        yield Box(views.flipped(sources[0], self.dims), target, wanted=self.some or None)
+        yield Box(views.flipped(sources[0], self.dims), target, wanted=True if self.some else None)
         if self.some:
             yield Box(sources[0], target, wanted=False)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
 from itertools import accumulate
 from math import prod
 from typing import Any, SupportsIndex
@@ -27,7 +28,7 @@ def split(x: Kind, sizes: IntsLike, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
     """
     dim, length = _dim_and_length(x, dim)
     given: Ints = as_ints(sizes, "sizes")
-    if isinstance(sizes, tuple | list) or getattr(sizes, "ndim", 0) > 0 or len(given) != 1:
+    if not isinstance(sizes, int) and isinstance(sizes, Sized) and getattr(sizes, "ndim", 1) > 0:
         if any(size < 0 for size in given) or sum(given) != length:
             raise ValueError(f"sizes {given} must be 0 or more, and add up to {length}, the size of dim {dim}")
     elif given[0] < 0 or (given[0] == 0 and length > 0):
