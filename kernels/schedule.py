@@ -177,7 +177,7 @@ class Schedule(NamedTuple):
 
 def rebuilt(like: tuple[object, ...], items: Iterable[Item]) -> tuple[Item, ...]:
     """The items in a tuple of the same class as `like`, so that a kernel can still read its fields by name."""
-    return tuple.__new__(type(like), items)  # type: ignore[return-value]
+    return tuple.__new__(type(like), items)  # type: ignore[arg-type]
 
 
 def is_large(traffic: int) -> bool:

@@ -32,6 +32,12 @@ def sweep(
 
     `workloads` is a built-in group or name, a workload file, a row, or a list of those. `sizes` are
     bytes read plus written. A workload that fails has its reason under "error", and the rest go on.
+
+    >>> import tritensor.perf
+    >>> row = {"name": "mirror", "shape": [64, 64], "dtype": "uint8", "flip": [1]}
+    >>> (record,) = tritensor.perf.sweep([row], peers="copy")
+    >>> record["bytes"], record["error"], record["vs_copy"] > 0
+    (8192, None, True)
     """
     chosen = select(workloads, group=group, name=name)
     machine = machine_for(device)

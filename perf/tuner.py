@@ -11,6 +11,7 @@ from tritensor._executor import DryExecutor, Executor
 from tritensor._plan.regions import Plan
 from tritensor._selection import using
 from tritensor._triton import tuning
+from tritensor._triton.tuned import Tuned
 from tritensor.kernels.schedule import DEFAULT_SETTING, SETTINGS, Setting
 from tritensor.perf.clocks import Call, Timing, time_calls
 from tritensor.perf.machines import Machine, machine_for
@@ -40,6 +41,11 @@ def tune(
     """Tunes the kernels that these workloads use, for this process and later ones. Takes what `sweep` takes.
 
     Gives one record for each workload. With no GPU it raises a RuntimeError.
+
+    >>> import torch, tritensor.perf
+    >>> records = tritensor.perf.tune("transpose_float32") if torch.cuda.is_available() else []
+    >>> [record["error"] for record in records if record["error"]]
+    []
     """
     chosen = select(workloads, group=group, name=name)
     return tune_on(gpu_machine(device), chosen)
@@ -131,7 +137,7 @@ def _under(executor: Executor, call: Call) -> object:
         return call()
 
 
-def _verdict(races: list[Race]) -> tuning.Tuned:
+def _verdict(races: list[Race]) -> Tuned:
     """The setting with the least time over all of a pattern's workloads, so that each votes by how long it takes."""
     totals = {
         setting: _total([race.ours[setting] for race in races])
@@ -140,7 +146,7 @@ def _verdict(races: list[Race]) -> tuning.Tuned:
     }
     better = [setting for setting in totals if _beats(totals[setting], totals[DEFAULT_SETTING])]
     winner = min(better, key=totals.__getitem__, default=DEFAULT_SETTING)
-    return tuning.Tuned(winner, any(race.torch and _beats(race.torch, race.ours[winner]) for race in races))
+    return Tuned(winner, any(race.torch and _beats(race.torch, race.ours[winner]) for race in races))
 
 
 def _total(timings: list[Timing]) -> Timing:

@@ -20,13 +20,12 @@ integers of their own size, and a pattern never knows what they mean.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from math import inf
 
 import triton
 
 from tritensor._plan.tasks import Fingerprint, Swap, Task
 from tritensor._plan.walk import Walk
-from tritensor.kernels.lib.indices import Carry, Indexer, Locator, Strides, indexer_for
+from tritensor.kernels.lib.indices import Indexer, Locator, indexer_for
 from tritensor.kernels.patterns import boxes, columns, general, interleaved, rows, shifted, spans, tiles
 from tritensor.kernels.schedule import (
     DEFAULT_SETTING,
@@ -128,7 +127,7 @@ def _fitted(config: Pattern, problems: dict[int, Problem]) -> dict[int, Schedule
 def _all_alike(problems: dict[int, Problem]) -> dict[int, Schedule]:
     """For regions too small to matter: whole vectors if all of them allow it, and single items otherwise."""
     first = next(iter(problems.values()))
-    widest = next(rows.configs(first), None)
+    widest = next(rows.configs(first), None) if first.vector > 1 else None
     fitted = _fitted(widest, problems) if widest else {}
     return fitted if len(fitted) == len(problems) else _fitted(next(general.configs(first)), problems)
 

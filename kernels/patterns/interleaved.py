@@ -273,15 +273,13 @@ class _Image(NamedTuple):
             return min(count, most) if source_vector == 1 else count
 
         doublings, channels = problem.lane_doublings, self.channel.size
-        terms = isinstance(task, Copy) and walk.tracks and task.work and task.work.size == 4
+        terms = task.terms if isinstance(task, Copy) and walk.tracks and task.work and task.work.size == 4 else ()
         if terms and channels in (3, 4) and problem.fills_the_card(lanes(problem) * items):
             # A thread loads each channel's terms once, however many pixels it has.
             byte_vectors = source_vector > 1 == walk.source.element.size and pixels <= 8
             # A float32 target that is interleaved holds a whole block in registers twice.
             roomy = channels == 3 and (walk.target.element.size == 2 or not self.packed_target)
-            doublings = 1 + (
-                byte_vectors and roomy and len(walk.tracks) == sum(bool(term.element) for term in task.terms)
-            )
+            doublings = 1 + (byte_vectors and roomy and len(walk.tracks) == sum(bool(term.element) for term in terms))
         _, pitch, *flags = self.kind
         return Interleaved(lanes(problem.doubled(doublings)), pixels, channels, pitch, source_vector, *flags)
 
@@ -300,7 +298,7 @@ def configs(problem: Problem) -> Iterator[Interleaved]:
         yield from (image.config(problem, n, n) for n in (longest, min(longest, 4)))
         if (size := problem.walk.source.element.size) < 4 <= longest * size:
             yield replace(image.config(problem, min(longest, 8), min(longest, 8)), source_vector=1, by_words=True)
-        # Other unaligned items are loaded one by one, and in longer groups a warp's loads would spread over too many lines.
+        # Other unaligned items are loaded one by one. In longer groups, a warp's loads would touch too many lines.
         yield from (image.config(problem, n, 1) for n in (min(longest, 8), min(longest, 4), 1))
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress, SpinnerColumn
 
 from tritensor._comparing.criteria import ZERO, Criterion, criterion_of
-from tritensor._comparing.leaves import judge
+from tritensor._comparing.leaves import Verdict, judge
 from tritensor._comparing.matching import Matching, match
 from tritensor._comparing.reports import printable
 from tritensor._comparing.state_comparison import report_of
@@ -70,7 +70,7 @@ def _compare(actual: Path, expected: Path, prefixes: tuple[str, ...], criterion:
         matching = _matched(ours, theirs, prefixes)
         sizes = {name: _size(matching.expected[name]) for name in matching.shared}
         progress.update(task, description="Comparing", total=sum(sizes.values()))
-        verdicts = {}
+        verdicts: dict[str, Verdict] = {}
         for name, size in sizes.items():
             leaves = {name: (_loaded(matching.actual[name], actual), _loaded(matching.expected[name], expected))}
             verdicts |= judge(leaves, criterion, check_dtype)

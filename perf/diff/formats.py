@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from pickle import UnpicklingError
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -185,7 +185,7 @@ def _placing_in(room: "torch.UntypedStorage") -> "Callable[[torch.UntypedStorage
         nonlocal used
         start = used + -used % 16
         used = start + storage.nbytes()
-        return room[start:used]
+        return cast("torch.UntypedStorage", room[start:used])
 
     return place
 

@@ -78,8 +78,8 @@ class Recording:
 def record(*, min_bytes: int = DEFAULT_MIN_BYTES) -> Iterator[Recording]:
     """Notes each distinct move that reads and writes at least `min_bytes`, in every thread. It changes no result.
 
-    >>> import torch
-    >>> with record() as recording:
+    >>> import torch, tritensor.perf
+    >>> with tritensor.perf.record() as recording:
     ...     y = torch.empty(64, 49, 768, device="meta").mT.reshape(64, -1)
     >>> [(row["op"], row["strides"], row["calls"]) for row in recording.workloads]
     [('copy', [37632, 1, 768], 1)]

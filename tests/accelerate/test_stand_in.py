@@ -16,6 +16,7 @@ from tests.executors.test_null_gpu import in_own_process
 from tests.helpers import plans_of
 from tests.marks import matrix
 from tritensor._triton import gpu, tuning, tuning_file
+from tritensor._triton.tuned import Tuned
 
 __all__ = ["in_own_process"]
 
@@ -81,7 +82,7 @@ def a_pattern_that_lost_stays_with_torch_on_that_card():
     source, target = torch.rand(1024, 1024).T, torch.zeros(1024, 1024)
     pattern = tuning.pattern_of(plans_of(tt.contiguous, source)[0])
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TRITENSOR_TUNING_FILE=f"{folder}/tuning.json"):
-        tuning_file.add(tuning.tuning_path(), {tuning.key_of(pattern, 0): tuning.Tuned(lost_to_torch=True)})
+        tuning_file.add(tuning.tuning_path(), {tuning.key_of(pattern, 0): Tuned(lost_to_torch=True)})
         gpu.forget_launches()
         with tt.accelerate():
             assert [is_taken(target, source, index) for index in (0, 1)] == [False, True]

@@ -50,10 +50,15 @@ def test_samples(path, op_db, name, dtype):
     assert checked
 
 
+def writes_to_an_input(sample):
+    out = sample.kwargs.get("out")
+    return out is not None and any(x.untyped_storage() is out.untyped_storage() for x in sample.input)
+
+
 @pytest.mark.parametrize("name", ["cat", "roll", "unbind"])
 def test_error_inputs(op_db, name):
     # A write to an input is allowed here: see `overlapping_copies` in docs/differences.md.
-    cases = [case for case in op_db[name].error_inputs("cpu") if "unsupported operation: some" not in case.error_regex]
+    cases = [case for case in op_db[name].error_inputs("cpu") if not writes_to_an_input(case.sample_input)]
     for case in cases:
         with naming(case.sample_input), pytest.raises((ValueError, TypeError, IndexError)):
             call(name, case.sample_input)

@@ -21,6 +21,7 @@ from tests.helpers import assert_same_bits, plans_of, random_numbers
 from tests.kernels.cases import CASES, case
 from tritensor._arrays import devices
 from tritensor._triton import gpu, tuning, tuning_file
+from tritensor._triton.tuned import Tuned
 from tritensor.kernels.schedule import Setting
 from tritensor.perf.workloads import select
 
@@ -188,7 +189,7 @@ def tuned_settings():
     x = tt.empty((1024, 520), device="cuda")
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TRITENSOR_TUNING_FILE=f"{folder}/tuning.json"):
         key = tuning.key_of(tuning.pattern_of(plans_of(tt.flip, x, 1)[0]), 0)
-        tuning_file.add(tuning.tuning_path(), {key: tuning.Tuned(Setting(8, 0))})
+        tuning_file.add(tuning.tuning_path(), {key: Tuned(Setting(8, 0))})
         gpu.forget_launches()
         assert_same_bits(x.flip(1).to("cpu"), x.to("cpu").flipped(1))
         assert 8 in [kernel.variant.warps for kernel in gpus.loaded]

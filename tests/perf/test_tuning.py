@@ -16,7 +16,7 @@ from tests.helpers import forget_plans, plans_of
 from tritensor import perf
 from tritensor._triton import gpu, tuning, tuning_file
 from tritensor._triton.interpreter import InterpreterExecutor
-from tritensor._triton.tuning import Tuned
+from tritensor._triton.tuned import Tuned
 from tritensor.kernels import schedule
 from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 from tritensor.perf import machines, tables, tuner

@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 from enum import Enum
 from pathlib import PurePath
 from types import SimpleNamespace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def ends_of(state: object) -> dict[str, End]:
     return by_name((end.name, end) for end in _walk(state))
 
 
-def leaves_of(state: object) -> dict[str, object]:
+def leaves_of(state: object) -> dict[str, Any]:
     """As `ends_of`, with no empty containers and no paths."""
     return by_name((end.name, end.value) for end in _walk(state) if not container_of(end.value))
 

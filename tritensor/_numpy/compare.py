@@ -137,7 +137,8 @@ def _as(work: Element, purpose: str, values: Array, element: Element) -> Array:
 def _integer_difference(actual: Array, expected: Array, elements: tuple[Element, ...]) -> Array:
     left, right = _halves(resolve(actual, elements[0])), _halves(resolve(expected, elements[1]))
     # Both differences are exact, so only their sum rounds, and never to zero.
-    return (left[0] - right[0]) * 2.0**32 + (left[1] - right[1])
+    difference: Array = (left[0] - right[0]) * 2.0**32 + (left[1] - right[1])
+    return difference
 
 
 def _halves(integers: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import product
 from math import inf, prod
+from types import EllipsisType
 
 import numpy as np
 
@@ -144,7 +145,8 @@ def _reverse_by_words(target: Array, source: Array) -> None:
 
 def _by_last_indices(dims: int, target: Array, source: Array) -> None:
     """Loops over some short last dims here, which gives NumPy the long one before them."""
-    for index in product([...], *map(range, target.shape[-dims:])):
+    for last in product(*map(range, target.shape[-dims:])):
+        index: tuple[EllipsisType | int, ...] = ..., *last
         target[index] = source[index]
 
 

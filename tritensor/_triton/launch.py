@@ -25,8 +25,8 @@ from tritensor.kernels.schedule import MULTIPROCESSORS, Setting, rebuilt
 # Enough programs to fill every multiprocessor, and few enough that all of them soon see a mismatch.
 _REDUCING_PROGRAMS = 16 * MULTIPROCESSORS
 _MOST_PROGRAMS = 2**31 - 1
-# A group has one of these numbers of slots, so that the number of regions seldom means another compilation.
-_SLOT_COUNTS = 1, 4, 16, 32
+# A group has few slots or many, so that the number of regions seldom means another compilation.
+_FEW_SLOTS, _MANY_SLOTS = 4, 32
 # A launch's arguments must fit in 4 KiB, with room for the extras and for padding.
 _ARGUMENT_BYTES = 3900
 
@@ -89,11 +89,13 @@ def launches_for(plan: Plan, native_float8: bool, setting: Setting) -> list[Laun
         groups.setdefault(_signature(each, slot, native_float8), []).append((each, slot))
 
     launches, waiting, held = [], list[tuple[_Signature, _Members, int]](), 0
+    all_alone = all(len(members) == 1 for members in groups.values())
     # In a fixed order, because each order would be a compilation.
     for signature in sorted(groups, key=repr):
         members = groups[signature]
-        counts = [count for count in _SLOT_COUNTS if count == 1 or count * signature.slot_bytes <= _ARGUMENT_BYTES]
-        count = next((count for count in counts if count >= len(members)), counts[-1])
+        count = 1 if all_alone else _FEW_SLOTS if len(members) <= _FEW_SLOTS else _MANY_SLOTS
+        while count > 1 and count * signature.slot_bytes > _ARGUMENT_BYTES:
+            count //= 2
         for first in range(0, len(members), count):
             if waiting and (first or held + count * signature.slot_bytes > _ARGUMENT_BYTES):
                 launches.append(_launch(waiting, setting))

@@ -5,24 +5,14 @@ import re
 import warnings
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from platformdirs import user_cache_path
 
 from tritensor._optional import require
 from tritensor._plan.regions import Plan
 from tritensor._plan.tasks import Copy
+from tritensor._triton.tuned import Key, Tuned
 from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
-
-# Card, Triton version, pattern.
-Key = tuple[str, str, str]
-
-
-class Tuned(NamedTuple):
-    """What tuning found for one pattern on one card."""
-
-    setting: Setting = DEFAULT_SETTING
-    lost_to_torch: bool = False
 
 
 def tuning_path() -> Path:

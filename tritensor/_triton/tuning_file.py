@@ -10,7 +10,7 @@ from filelock import FileLock
 from pydantic import BaseModel, StrictBool, ValidationError, model_validator
 
 from tritensor._files import TooLarge, read_at_most, write_atomically
-from tritensor._triton.tuning import Key, Tuned
+from tritensor._triton.tuned import Key, Tuned
 from tritensor.kernels.schedule import Setting
 
 VERSION = 2
