@@ -42,7 +42,6 @@ def _figures(launch: "CompiledLaunch") -> Record:
         "kernel": launch.compiled.name,
         "grid": list(launch.grid),
         "warps": launch.compiled.metadata.num_warps,
-        "sector_waste": max(launch.sector_waste),
         **dict.fromkeys(["load_bytes", "store_bytes", "registers", "spills", "instruction_cost"]),
     }
     # Triton ships no disassembler for AMD, and an older Triton's does not know the newest cards.

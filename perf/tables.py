@@ -111,10 +111,9 @@ def workload_table(workloads: list[Workload]) -> Table:
 
 def kernel_table(records: list[Record]) -> Table:
     """One row a workload. Where it takes several launches, the row has the worst of their figures."""
-    table = plain_table("kernel", "launches", "loads", "stores", "registers", "cost", "waste")
+    table = plain_table("kernel", "launches", "loads", "stores", "registers", "cost")
     table.caption = (
-        "Compiled, not run. loads, stores: bytes an access. cost: instructions for 32 bytes. "
-        "waste: bytes in the sectors touched, over the bytes used. --detail says why."
+        "Compiled, not run. loads, stores: bytes an access. cost: instructions for 32 bytes. --detail says why."
     )
     for record in records:
         launches = record["launches"]
@@ -125,7 +124,7 @@ def kernel_table(records: list[Record]) -> Table:
         )
         worst = (
             _number(max((launch[key] for launch in launches if launch[key] is not None), default=None), spec)
-            for key, spec in (("registers", "d"), ("instruction_cost", ".0f"), ("sector_waste", ".2f"))
+            for key, spec in (("registers", "d"), ("instruction_cost", ".0f"))
         )
         kernel = "failed" if record["error"] else ", ".join(kernels) or "none"
         table.add_row(Text(record["name"]), kernel, str(len(launches)), *(each or "-" for each in widths), *worst)

@@ -119,7 +119,7 @@ class NullGpus:
 
         programs = config.grid[0]
         internals.interpret_programs(
-            kernel.variant, decode(kernel.variant.types), programs, range(programs), lambda *_: True
+            kernel.variant, decode(kernel.variant.types), programs, range(programs), lambda *_: None
         )
         self.launches.append((self.current, kernel.device, config.stream))
 

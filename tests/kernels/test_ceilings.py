@@ -1,4 +1,4 @@
-"""The ceilings that can be held with no GPU. They are counts from the compiler and the interpreter, not timings."""
+"""The ceilings that can be held with no GPU. They are counts from the compiler, not timings."""
 
 from dataclasses import replace
 from functools import cache
@@ -67,10 +67,9 @@ def test_basic_accesses_are_16_bytes_wide():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("groups", [("basic", "equal"), ("real",), ("small",), ("fused",), ("compare",)])
-def test_sector_waste_and_the_guards(groups):
+@pytest.mark.parametrize("groups", [("basic", "equal"), ("real",), ("small",), ("fused",), ("compare",), ("models",)])
+def test_the_guards(groups):
     for name, launch in launches(*groups).items():
-        assert max(launch.sector_waste) <= 1.5, name
         assert not launch.code.spilled, name
         assert launch.code.registers <= 128, name
         assert launch.compiled.metadata.num_warps >= 4, name
@@ -86,11 +85,6 @@ def test_tiles_cross_shared_memory(shape, step):
     for source, out in ((x, tt.empty_like(x.mT, memory_format="contiguous").mT), (x.mT.contiguous().mT, x)):
         (launch,) = tt.explain(tt.copy, source, out=out, target="sm_90").launches
         assert launch.compiled.metadata.shared >= 1024
-
-
-def test_sector_waste_sees_a_wasteful_read():
-    (launch,) = tt.explain(tt.copy, tt.empty(2**20)[::16], target="sm_90").launches
-    assert launch.sector_waste == (8, 1)
 
 
 @pytest.mark.parametrize("batch", [10**4, 10**6])

@@ -39,7 +39,7 @@ def watching():
         def record(kind, addresses, size):
             if kind == "store":
                 seen.stored.append((addresses.astype(np.int64)[:, None] + np.arange(size)).ravel())
-            return watcher(kind, addresses, size)
+            watcher(kind, addresses, size)
 
         seen.variants.append(variant)
         run(variant, arguments, programs, chosen, record)

@@ -19,7 +19,7 @@ def bytes_loaded(monkeypatch):
     def counting(variant, arguments, programs, chosen, watcher):
         def count(kind, addresses, size):
             sizes.append(int((addresses != arguments[1]).sum()) * size)
-            return watcher(kind, addresses, size)
+            watcher(kind, addresses, size)
 
         run(variant, arguments, programs, chosen, count)
 

@@ -250,7 +250,6 @@ def test_explain():
         "stores 16",
         "registers",
         "instruction cost",
-        "sector waste",
     ]:
         assert fact in text
 
@@ -272,7 +271,7 @@ def test_explain_gives_a_row_a_workload_and_the_same_as_json():
     assert [row[0] for row in rows] == [record["name"] for record in records] == names
     for row, record in zip(rows, records, strict=True):
         (launch,) = record["launches"]
-        assert (record["bytes"], launch["store_bytes"], row[-3]) == (8 * 100**3, [16], str(launch["registers"]))
+        assert (record["bytes"], launch["store_bytes"], row[-2]) == (8 * 100**3, [16], str(launch["registers"]))
 
 
 def test_explain_refuses_what_no_grid_could_cover_and_goes_on(tmp_path):

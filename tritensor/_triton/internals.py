@@ -31,9 +31,8 @@ from tritensor._plan.forms import CACHE_SIZE
 from tritensor._triton.launch import Variant
 from tritensor.kernels.schedule import rebuilt
 
-# Called with "load" or "store", the unmasked addresses and the item size. Returns whether to make the access.
-# A load that is not made gives ones.
-Watcher = Callable[[str, NDArray[np.uint64], int], bool]
+# Called before each access, with "load" or "store", the unmasked addresses and the item size.
+Watcher = Callable[[str, NDArray[np.uint64], int], None]
 
 # The interpreter patches `triton.language` for the whole process, so no kernel may be compiled or hashed meanwhile.
 language_lock = threading.RLock()
@@ -207,24 +206,21 @@ def _interpreted_language(watcher: Watcher) -> Iterator[None]:
     builder = interpreter.interpreter_builder
     original, reduce = type(builder), interpreter.ReduceOps.apply_impl
 
-    def allowed(kind: str, pointers: Any, mask: Any) -> bool:
+    def watch(kind: str, pointers: Any, mask: Any) -> None:
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
-        return watcher(kind, addresses, pointers.get_element_ty().primitive_bitwidth // 8)
+        watcher(kind, addresses, pointers.get_element_ty().primitive_bitwidth // 8)
 
     def load(pointers: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
-        if allowed("load", pointers, mask):
-            return original.create_masked_load(builder, pointers, mask, *args, **kwargs)
-        dtype = pointers.get_element_ty()
-        return interpreter.TensorHandle(np.ones(pointers.data.shape, interpreter._get_np_dtype(dtype)), dtype)
+        watch("load", pointers, mask)
+        return original.create_masked_load(builder, pointers, mask, *args, **kwargs)
 
     def store(pointers: Any, value: Any, mask: Any, *args: Any, **kwargs: Any) -> None:
-        if allowed("store", pointers, mask):
-            original.create_masked_store(builder, pointers, value, mask, *args, **kwargs)
+        watch("store", pointers, mask)
+        original.create_masked_store(builder, pointers, value, mask, *args, **kwargs)
 
     def atomic(operation: Any, pointers: Any, value: Any, mask: Any, *args: Any) -> Any:
-        if allowed("store", pointers, mask):
-            return original.create_atomic_rmw(builder, operation, pointers, value, mask, *args)
-        return value
+        watch("store", pointers, mask)
+        return original.create_atomic_rmw(builder, operation, pointers, value, mask, *args)
 
     def binary(*args: Any) -> Any:
         # Triton gives a comparison its operands' dtype, so a broadcast one would be no mask.

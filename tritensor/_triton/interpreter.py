@@ -34,11 +34,10 @@ class InterpreterExecutor(Executor):
 
 def _check(
     kernel: str, readable: list[Operand], writable: list[Operand], kind: str, addresses: NDArray[np.uint64], size: int
-) -> bool:
+) -> None:
     outside = addresses
     for operand in readable if kind == "load" else writable:
         low, high = operand.address + operand.form.low, operand.address + operand.form.high
         outside = outside[(outside < low) | (outside > high - size)]
     if outside.size:
         raise RuntimeError(f"{kernel} would {kind} out of bounds, at {outside[0]:#x}")
-    return True

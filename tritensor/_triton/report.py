@@ -17,7 +17,6 @@ from tritensor._plan.elements import Element
 from tritensor._plan.regions import Plan
 from tritensor._triton import machine_code, tuning
 from tritensor._triton.launch import Launch, launches_for
-from tritensor._triton.sectors import sector_waste
 from tritensor._triton.targets import compiled_for, has_native_float8, target_name
 from tritensor.kernels.schedule import DEFAULT_SETTING
 
@@ -30,16 +29,11 @@ class CompiledLaunch:
     compiled: Any = field(repr=False)
     launch: Launch = field(repr=False)
     arrays: Sequence[Operand] = field(repr=False)
-    extras: Extras = field(repr=False)
 
     @property
     def plan(self) -> Plan:
         """The regions of this launch."""
         return Plan(tuple(each.region for each in self.launch.regions))
-
-    @cached_property
-    def sector_waste(self) -> tuple[float, ...]:
-        return sector_waste(self.launch, self.arrays, self.extras)
 
     @cached_property
     def code(self) -> machine_code.MachineCode:
@@ -71,9 +65,6 @@ class CompiledLaunch:
             patterns = Counter(each.schedule.pattern for each in self.launch.regions)
             counts = ", ".join(f"{count} of {pattern}" for pattern, count in patterns.items())
             lines["regions"] = f"{counts}; the largest is shown"
-        lines["sector waste"] = " and ".join(
-            f"{waste:.2f} {way}" for waste, way in zip(self.sector_waste, ("reading", "writing"), strict=False)
-        )
         # Triton ships no disassembler for AMD, and an older Triton's does not know the newest cards.
         with suppress(KeyError, CalledProcessError):
             code = self.code
@@ -109,7 +100,7 @@ class Recorder(DryExecutor):
         setting = DEFAULT_SETTING if self._gpu is None else tuning.setting_for(plan, self._gpu)
         for launch in launches_for(plan, has_native_float8(self._target), setting):
             compiled = compiled_for(launch.variant, self._target)
-            self.report.launches.append(CompiledLaunch(launch.grid, compiled, launch, arrays, extras))
+            self.report.launches.append(CompiledLaunch(launch.grid, compiled, launch, arrays))
 
 
 def _items(given: Element, walked: Element) -> str:
