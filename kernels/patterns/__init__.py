@@ -127,7 +127,7 @@ def _fitted(config: Pattern, problems: dict[int, Problem]) -> dict[int, Schedule
 def _all_alike(problems: dict[int, Problem]) -> dict[int, Schedule]:
     """For regions too small to matter: whole vectors if all of them allow it, and single items otherwise."""
     first = next(iter(problems.values()))
-    widest = next(rows.configs(first), None) if first.vector > 1 else None
+    widest = next(rows.configs(first), None)
     fitted = _fitted(widest, problems) if widest else {}
     return fitted if len(fitted) == len(problems) else _fitted(next(general.configs(first)), problems)
 
@@ -138,8 +138,10 @@ def _most_alike(problems: dict[int, Problem], total_items: int) -> dict[int, Sch
     def cost(place: int, strain: float) -> float:
         return strain * problems[place].walk.items / total_items
 
-    fallback = _fitted(next(general.configs(next(iter(problems.values())))), problems)
-    if sum(cost(place, fit.strain) for place, fit in fallback.items()) <= 2 * _NEGLIGIBLE:
+    first = next(iter(problems.values()))
+    fallback = _fitted(next(general.configs(first)), problems)
+    # Where an item is a whole vector, `rows` takes any walk too.
+    if first.vector > 1 and sum(cost(place, fit.strain) for place, fit in fallback.items()) <= 2 * _NEGLIGIBLE:
         return fallback
     choices, by_size = [], sorted(problems, key=lambda place: -problems[place].walk.items)
     for own in by_size[:1] + [place for place in by_size[1:] if cost(place, 1) >= _MAJOR_SHARE]:

@@ -183,7 +183,7 @@ def _tailored(problem: Problem, config: Rows) -> Rows:
 
 def _lanes(problem: Problem, vector: int) -> int:
     walk, task = problem.walk, problem.task
-    halved = not (problem.short_rows or (problem.large and vector == problem.vector))
+    halved = problem.alone and not (problem.short_rows or (problem.large and vector == problem.vector))
     doublings = problem.lane_doublings
     if isinstance(task, Fingerprint) and walk.item_bytes == VECTOR_BYTES:
         # It reads one side only, so a block has room for twice as much.

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
 from tritensor._arrays import kinds
+from tritensor._plan.forms import CACHE_SIZE
 
 # A line in one of these says how a move is made, and not who wants it.
 _LIBRARIES = ("torch", "tritensor", "einops", "contextlib")
@@ -57,7 +58,7 @@ def _in_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
-@cache
+@lru_cache(CACHE_SIZE)
 def _as_imported(file: str) -> str:
     """Without the folder on `sys.path` that holds it."""
     path = Path(file)

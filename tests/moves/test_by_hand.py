@@ -45,7 +45,12 @@ def test_a_crop_past_the_corner(path):
     x = path.torch([[1, 2], [3, 4]])
     assert tt.crop(x, (1, 1), (2, 2)).tolist() == [[4, 0], [0, 0]]
     assert tt.crop(x, (-(10**30), 10**30), (1, 1), fill=5).tolist() == [[5]]
-    assert tt.crop(x[:0], (0, 0), (1, 2), fill=5).tolist() == [[5, 5]]
+
+
+@pytest.mark.parametrize("starts", [(0, 0), (-1, -2)])
+def test_a_crop_of_nothing_is_all_fill(path, starts):
+    for x in (path.torch([[1, 2]])[:0], torch.empty(0, 3, device=path.device)):
+        assert tt.crop(x, starts, (1, 2), fill=5, flip=1).tolist() == [[5, 5]]
 
 
 def test_the_fill_comes_before_the_terms(path):

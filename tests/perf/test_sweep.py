@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -53,7 +54,7 @@ def test_options_may_be_single_values_or_iterators():
 
 @pytest.mark.parametrize("op", ["copy", "flip_", "equal", "compare"])
 def test_a_wrong_result_is_not_timed(monkeypatch, op):
-    monkeypatch.setattr(executor, "move_for", lambda walk, task: lambda target, source: None)
+    monkeypatch.setattr(executor, "view_at", lambda *args: np.zeros(1))
     monkeypatch.setattr(executor, "all_equal", lambda *args: True)
     monkeypatch.setattr(tt, "flip_", lambda x, dims: x)
     monkeypatch.setattr(tt, "compare", lambda *args, **kwargs: tt.Comparison(0, None, 0, 0, 1))
@@ -256,7 +257,7 @@ def test_explain():
 
 def test_explain_of_every_op():
     text = command("explain", "mirror_some", "mirror_in_place", "compare_float32", "fingerprint_float32").stdout
-    assert all(f"{kernel}_rows" in text for kernel in ("samples", "swap", "compare", "fingerprint"))
+    assert all(f"{kernel}_rows" in text for kernel in ("copy", "swap", "compare", "fingerprint"))
 
 
 def test_explain_needs_no_memory(tmp_path):

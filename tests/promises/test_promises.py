@@ -16,6 +16,7 @@ import tritensor as tt
 from tests.helpers import assert_same_bits
 from tests.promises import samples
 from tritensor._triton import internals, tuning, tuning_file
+from tritensor._triton.tuned import Tuned
 from tritensor.kernels.schedule import Setting
 from tritensor.perf.cli import main
 from tritensor.perf.workloads import select
@@ -86,9 +87,10 @@ def tuning_path(tmp_path, monkeypatch):
 
 def test_tuning_again_keeps_every_entry(tuning_path):
     before = json.loads(tuning_path.read_text())["entries"]
-    tuning_file.add(tuning_path, {("another card", "3.9.0", "copy rows items=4>4 aligned=16>16"): Setting(4, 1)})
+    tuning_file.add(tuning_path, {("another card", "3.9.0", "copy rows items=4>4 aligned=16>16"): Tuned(Setting(4, 1))})
     after = json.loads(tuning_path.read_text())["entries"]
-    assert [entry for entry in after if entry["card"] != "another card"] == before
+    kept = [entry for entry in after if entry["card"] != "another card"]
+    assert kept == [entry | {"lost_to_torch": False} for entry in before]
 
 
 @pytest.mark.parametrize(

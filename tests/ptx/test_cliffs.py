@@ -26,10 +26,10 @@ def test_a_plain_copy_takes_a_wavefront_a_line():
 
 
 def test_the_command_fails_on_a_cliff(tmp_path):
-    """Each 4-byte item that is read lies in a sector of its own."""
-    row = {"name": "sparse", "shape": [2**24], "dtype": "float32", "views": [["slice", 0, 0, 2**24, 16]]}
-    (file := tmp_path / "mine.json").write_text(json.dumps([row]))
+    """Each 4-byte item that is written lies in a sector of its own."""
+    row = {"name": "sparse", "shape": [2**20], "dtype": "float32", "out_strides": [16]}
+    (file := tmp_path / "mine.json").write_text(json.dumps({"version": 2, "workloads": [row]}))
     result = CliRunner().invoke(cliffs.main, [str(file)])
     assert result.exit_code == 1
-    assert result.output.splitlines()[1].split()[3:5] == ["8.00", "1.00"]
+    assert result.output.splitlines()[1].split()[3:5] == ["1.00", "8.00"]
     assert "1 of 1 on a cliff" in result.output

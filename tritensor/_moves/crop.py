@@ -110,8 +110,12 @@ class Crop(Rule):
         return Crop(self.dims, source[-len(self.size) :], self.starts, self.flips, self.some, not self.undoes)
 
     def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
+        (source,) = sources
+        if 0 in source.shape:
+            # It may have no address to count from.
+            source = source._replace(strides=(0,) * len(source.shape))
         for wanted in (True, False) if self.some else (None,):
-            read, write, flips = sources[0], target, () if wanted is False else self.flips
+            read, write, flips = source, target, () if wanted is False else self.flips
             if self.undoes:
                 read = views.flipped(read, flips)
             else:

@@ -3,12 +3,13 @@
 import os
 import re
 import warnings
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from tritensor._optional import require
+from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.regions import Plan
 from tritensor._plan.tasks import Copy
 from tritensor._triton.tuned import Key, Tuned
@@ -46,7 +47,7 @@ def setting_for(plan: Plan, index: int) -> Setting:
     return tuned_for(pattern, index).setting if pattern else DEFAULT_SETTING
 
 
-@cache
+@lru_cache(CACHE_SIZE)
 def tuned_for(pattern: str, index: int) -> Tuned:
     winners = _winners()
     return winners.get(key_of(pattern, index), Tuned()) if winners else Tuned()
