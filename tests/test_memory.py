@@ -22,8 +22,8 @@ def test_100_000_shapes_leave_no_more_behind_than_20_000():
     calls = [tt.copy, tt.fingerprint, lambda v: tt.flip(v, 1, scale=2), lambda v: tt.compare(v, v[::-1])]
     for k in range(100_000):
         view = x.as_strided((2 + k % 320, 2 + k // 320), (1, 3))
-        # Planning is what is cached, and most layouts only go that far.
-        calls[k // 5 % 4](view) if k % 97 == 0 else plans_of(calls[k % 4], view)
+        # Most layouts are only planned. Enough are run to fill the executor's caches too before the first count.
+        calls[k % 4](view) if k % 5 == 0 else plans_of(calls[k % 4], view)
         if k + 1 in (20_000, 100_000):
             gc.collect()
             held.append(sys.getallocatedblocks())
@@ -50,9 +50,9 @@ def test_every_cache_with_arguments_has_a_bound():
     ],
 )
 def test_no_temporary_grows_with_a_memmap(call, tmp_path):
-    a, b = (np.memmap(tmp_path / dtype, dtype, "w+", shape=(3000, 3000)) for dtype in ("float64", "float32"))
+    a, b = (np.memmap(tmp_path / dtype, dtype, "w+", shape=(4000, 4000)) for dtype in ("float64", "float32"))
     tracemalloc.start()
     call(a, b)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2**23 < a.size
+    assert peak < 12 * 2**20 < a.size
