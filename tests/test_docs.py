@@ -51,13 +51,14 @@ def test_the_python_examples(page, tmp_path, capsys, monkeypatch):
 
 
 def test_each_idiom_gives_what_torch_does():
-    rows = re.findall(r"^\| `(.+)` \| `(tt\..+)` \|$", text_of("docs/training.md"), re.MULTILINE)
-    assert len(rows) > 10
+    rows = re.findall(r"\| `([^`]+)` \| `(tt\.[^`]+)` \|$", text_of("docs/training.md"), re.MULTILINE)
+    assert len(rows) > 18
+    tensors = "".join(block for block in blocks("docs/training.md", "python") if "tt." not in block)
     for row in rows:
         results = []
         for expression in row:
             torch.manual_seed(0)
-            exec(blocks("docs/training.md", "python")[0], names := {})
+            exec(tensors, names := {})
             results.append(eval(expression, names))
         torch.testing.assert_close(*results, check_stride=True, msg=row[0])
 

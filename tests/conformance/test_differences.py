@@ -102,6 +102,11 @@ def test_to_contiguous():
     assert [x.mT.to(memory_format=torch.contiguous_format).is_contiguous() for x in both(2, 3)] == [False, True]
 
 
+def test_roll_is_contiguous():
+    x = torch.zeros(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    assert (x.roll(1, 2).is_contiguous(), tt.roll(x, 1, 2).is_contiguous()) == (False, True)
+
+
 def test_contiguous_preserve():
     theirs, ours = both(3)
     assert theirs.contiguous(memory_format=torch.preserve_format) is theirs
