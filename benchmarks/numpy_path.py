@@ -30,8 +30,8 @@ def seconds(calls: Sequence[Call | None], threads: int) -> list[float]:
 
     def one_round(call: Call | None) -> float:
         assert call
-        # torch's threads spin for a while after each call, and would take a core from the next contender.
-        time.sleep(0.005)
+        # torch's threads spin for up to 10 ms after each call, and would take a core from the next contender.
+        time.sleep(0.015)
         first = timeit.timeit(call, number=1)
         return median(timeit.repeat(call, number=1, repeat=ceil(0.01 / first)))
 

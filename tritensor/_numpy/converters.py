@@ -14,6 +14,7 @@ from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._numpy.blocks import Array
 from tritensor._numpy.casts import cast, numpy_casts_alike, resolve
 from tritensor._numpy.restriding import assign
+from tritensor._numpy.temporaries import temporary
 from tritensor._plan.elements import FLOAT32, Element
 
 # Takes the target, then the source.
@@ -54,9 +55,12 @@ def _bits(values: Array) -> Array:
 
 
 def _widen_bfloat16(target: Array, source: Array) -> None:
-    bits = _bits(target)
+    # Arithmetic on separate rows takes longer than a further copy does.
+    bits = _bits(target) if target.flags.c_contiguous else temporary("widened", target.shape, np.uint32)
     bits[...] = _bits(source)
     bits <<= 16
+    if not target.flags.c_contiguous:
+        _bits(target)[...] = bits
 
 
 def _from_bytes(target: Array, source: Array) -> None:
@@ -85,7 +89,7 @@ def _every_value(source: Element, target: Element) -> Array:
 
 def _round(source_element: Element, target_element: Element, target: Array, source: Array) -> None:
     """To a narrow float, through float32."""
-    values = cast(source, source_element, FLOAT32)
+    values = np.ascontiguousarray(cast(source, source_element, FLOAT32))
     if np.isnan(values.max()):
         convert(FLOAT32, target_element, target, values)
     elif target_element.name == "bfloat16":

@@ -1,6 +1,6 @@
 """The NumPy executor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -47,8 +47,10 @@ def _prepared(plan: Plan) -> tuple[list[HostRegion], bool]:
     return regions, plain and isinstance(plan.regions[0].task, Copy) and plan.traffic < _FEW_BYTES
 
 
-def _jobs(each: HostRegion, arrays: Sequence[Operand], extras: Extras) -> Iterator[copying.Job]:
+def _jobs(each: HostRegion, arrays: Sequence[Operand], extras: Extras) -> Iterable[copying.Job]:
     source, target = arrays[each.region.source].address, arrays[-1].address
+    if not extras:
+        return [(each.move, (view_at(target, each.target), view_at(source, each.source)))]
     if each.region.windows or each.task.outside != "kept":
         return window_jobs(each, source, target, extras)
     views = view_at(target, each.target), view_at(source, each.source), *each.terms(extras)

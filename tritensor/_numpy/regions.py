@@ -27,6 +27,8 @@ class View(NamedTuple):
 
     def box(self, box: Block) -> "View":
         """Of its last dims. The whole of a view that overhangs its array might not even lie in the address space."""
+        if not box:
+            return self
         kept = len(self.shape) - len(box)
         start = self.start + sum(cut.start * stride for cut, stride in zip(box, self.strides[kept:], strict=True))
         return self._replace(shape=(*self.shape[:kept], *(cut.stop - cut.start for cut in box)), start=start)
@@ -42,13 +44,20 @@ class HostRegion(NamedTuple):
     source: View
     target: View
     move: copying.Move
+    extras: dict[int, View]  # of each array of terms or `samples`, by its place among the extras
 
     @classmethod
     def of(cls, region: Region) -> "HostRegion":
         source = _view(region, 0, [axis.source for axis in region.batch])
         target = _view(region, 1, [axis.target for axis in region.batch])
-        move = copying.move_for(region.walk, region.task) if isinstance(region.task, Copy) else copying.assign
-        return cls(region, source, target, move)
+        if not isinstance(task := region.task, Copy):
+            return cls(region, source, target, copying.assign, {})
+        extras = {
+            term.extra: _view(region, 2 + term.track, [axis.tracks[term.extra] * item.size for axis in region.batch])
+            for term in (*task.terms, None if task.wanted is None else task.samples)
+            if term and (item := term.element)
+        }
+        return cls(region, source, target, copying.move_for(region.walk, task), extras)
 
     @property
     def task(self) -> Copy:
@@ -66,12 +75,9 @@ class HostRegion(NamedTuple):
         if term.element is None:
             assert self.task.work is not None
             return np.broadcast_to(np.array(extra, NUMPY_DTYPES[self.task.work.name]), self.target.box(box).shape)
-        region, size = self.region, term.element.size
-        items = sum(
-            shift * window.extra_steps[term.extra] for shift, window in zip(shifts, region.windows, strict=False)
-        )
-        view = _view(region, 2 + term.track, [axis.tracks[term.extra] * size for axis in region.batch])
-        return view_at(extra.address + items * size, view.box(box))
+        windows = zip(shifts, self.region.windows, strict=False)
+        items = sum(shift * window.extra_steps[term.extra] for shift, window in windows)
+        return view_at(extra.address + items * term.element.size, self.extras[term.extra].box(box))
 
 
 def _view(region: Region, place: int, batch_strides: list[int]) -> View:

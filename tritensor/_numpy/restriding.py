@@ -82,15 +82,17 @@ def _choose(axes: Sequence[Axis], item_bytes: int) -> Method:
     method: Method = partial(_by_last_indices, loop) if loop else assign
     if -inner.source == inner.target == item_bytes < 3 and run_bytes >= 48:
         method, loop = _reverse_by_words, 0
+    # Blocks are up to twice the usual size. Each takes only a few fast NumPy calls, and with blocks a quarter of this,
+    # two threads spent so long handing the GIL over that reversed bytes were slower than on one.
+    by_blocks = partial(in_blocks, max(item_bytes // 2, 1))
     if item_bytes <= 8 and _stalls(axes, loop):
-        # Small blocks keep a transpose's loop to 512 lines, which is all that an L1 cache may hold.
-        return partial(in_blocks, max(2 * item_bytes, 4), partial(_staged, len(axes) - 1 - loop, method))
+        return partial(by_blocks, partial(_staged, len(axes) - 1 - loop, method))
     # The source's fastest axis comes back to each line that the axes inside it have read.
     fastest = min(range(len(axes)), key=lambda k: abs(axes[k].source) or inf)
     one_pass = method is assign or (method is _reverse_by_words and item_bytes == 1)
     if one_pass and prod(axis.size for axis in axes[:fastest]) <= _CACHED_LINES:
         return method
-    return partial(in_blocks, 2 * item_bytes, method)
+    return partial(by_blocks, method)
 
 
 def _loop_axis(axes: Sequence[Axis], item_bytes: int) -> int:

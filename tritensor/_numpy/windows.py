@@ -33,7 +33,7 @@ def window_jobs(each: HostRegion, source: int, target: int, extras: Sequence[Any
         for box, is_inside in _boxes(region, shifts):
             if not is_inside and task.outside == "kept":
                 continue
-            written, mask = view_at(target, each.target.box(box)), each.mask(extras, box)
+            written = view_at(target, each.target.box(box))
             if is_inside:
                 walk, box_task, read = region.walk, task, view_at(moved, each.source.box(box))
             else:
@@ -41,17 +41,15 @@ def window_jobs(each: HostRegion, source: int, target: int, extras: Sequence[Any
                 read = np.broadcast_to(fill, written.shape)
             arrays = [written, read, *(each.terms(extras, box, shifts) if box_task.terms else ())]
             if samples and isinstance(samples[0], np.ndarray):
-                _move_gathered(walk, box_task, arrays, _wanted(samples, mask, task.wanted))
-            else:
-                move, parts = (
-                    each.move if is_inside else _move_for(walk, box_task),
-                    [array[samples] for array in arrays],
-                )
-                yield from chosen_jobs(move, tuple(parts), None if mask is None else mask[samples], task.wanted)
+                _move_gathered(walk, box_task, arrays, samples)
+                continue
+            move = each.move if is_inside else _move_for(walk, box_task)
+            mask = None if region.batch else each.mask(extras, box)
+            yield from chosen_jobs(move, tuple([array[samples] for array in arrays]), mask, task.wanted)
 
 
 def _by_shift(each: HostRegion, extras: Sequence[Any]) -> Iterator[tuple[_Samples, list[int]]]:
-    """Each sample, or each set of small ones, with what its values add to the start of each window."""
+    """Each wanted sample, or each set of small ones, with what its values add to the start of each window."""
     region, starts = each.region, each.task.starts
     if starts is None or starts.element is None:
         yield (), [0] * len(region.windows)
@@ -63,11 +61,16 @@ def _by_shift(each: HostRegion, extras: Sequence[Any]) -> Iterator[tuple[_Sample
         values = resolve(view_at(extras[starts.extra].address, view), starts.element).ravel()
         values = values.clip(max=np.uint64(window.highest)) if values.dtype == np.uint64 else values
         columns.append(window.sign * values.astype(np.int64).clip(window.lowest, window.highest))
-    shifts = np.stack(columns, 1)
-    if region.walk.items >= _FEW_ITEMS:
-        yield from zip(np.ndindex(shape), shifts.tolist(), strict=True)
+    shifts, few = np.stack(columns, 1), region.walk.items < _FEW_ITEMS
+    order = np.lexsort(columns) if few else np.arange(len(shifts))
+    if (mask := each.mask(extras)) is not None:
+        chosen = mask[(..., *[0] * len(region.walk.axes))].view(np.uint8).ravel() != 0
+        order = order[chosen[order] == each.task.wanted]
+    if not few:
+        yield from zip(
+            map(tuple, np.transpose(np.unravel_index(order, shape)).tolist()), shifts[order].tolist(), strict=True
+        )
         return
-    order = np.lexsort(columns)
     changes = np.flatnonzero(np.diff(shifts[order], axis=0).any(1)) + 1
     for alike in np.split(order, changes):
         for first in range(0, len(alike), step := _GATHERED_ITEMS // region.walk.items):
@@ -77,7 +80,7 @@ def _by_shift(each: HostRegion, extras: Sequence[Any]) -> Iterator[tuple[_Sample
 def _boxes(region: Region, shifts: list[int]) -> Iterator[tuple[Block, bool]]:
     """Boxes that cover one sample: those outside each window in turn, and last the one inside them all."""
     walk, axes = region.walk, region.walk.axes[::-1]
-    box = [slice(0, axis.size) for axis in axes]
+    box = (whole := [slice(0, axis.size) for axis in axes]).copy()
     for place, (window, shift) in enumerate(zip(region.windows, shifts, strict=True)):
         track = len(walk.tracks) - len(region.windows) + place
         first, end = (min(max(edge - window.start - shift, 0), window.size) for edge in (0, window.extent))
@@ -92,7 +95,7 @@ def _boxes(region: Region, shifts: list[int]) -> Iterator[tuple[Block, bool]]:
                     yield (*box[:dim], outside, *box[dim + 1 :]), False
             box[dim] = slice(first, end)
     else:
-        yield tuple(box), bool(region.windows)
+        yield () if box == whole else tuple(box), bool(region.windows)
         return
     yield tuple(box), False
 
@@ -107,13 +110,6 @@ def _filling(walk: Walk, task: Copy, halves: Sequence[int]) -> tuple[Walk, Copy,
 
 
 _move_for = lru_cache(CACHE_SIZE)(copying.move_for)
-
-
-def _wanted(samples: _Samples, mask: Array | None, wanted: bool | None) -> _Samples:
-    if mask is None:
-        return samples
-    keep = (mask[(*samples, *[0] * (mask.ndim - len(samples)))].view(np.uint8) != 0) == wanted
-    return tuple(indices[keep] for indices in samples)
 
 
 def _move_gathered(walk: Walk, task: Copy, arrays: list[Array], samples: _Samples) -> None:
