@@ -20,6 +20,10 @@ Block = tuple[slice, ...]
 # Two threads were 20 to 30% slower with half of this, as each NumPy call hands the GIL over. One gained nothing.
 _BLOCK_BYTES = 2**20
 
+# glibc hands freed pages back to the system once they add up to twice the largest array that it has freed. Faulting a
+# block's temporaries in again would take longer than its arithmetic, so this frees a larger array first.
+np.empty(16 * _BLOCK_BYTES, np.uint8)
+
 
 def block_shape(axes: Sequence[Axis], item_bytes: int) -> tuple[int, ...]:
     """The extents of a block, slowest axis first."""

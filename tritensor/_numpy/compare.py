@@ -8,7 +8,6 @@ from tritensor._numpy.blocks import Array, Block, blocks_of
 from tritensor._numpy.casts import resolve
 from tritensor._numpy.converters import convert, converter
 from tritensor._numpy.restriding import restride
-from tritensor._numpy.temporaries import temporary
 from tritensor._numpy.threads import run_pieces
 from tritensor._plan import squares
 from tritensor._plan.differences import Totals
@@ -28,7 +27,7 @@ def add_differences(
     found = Totals.from_words(totals.tolist())
 
     def measure(block: Block) -> Totals:
-        actual, expected = (_packed("source", source[block]), _packed("target", target[block]))[::order]
+        actual, expected = (_packed(source[block]), _packed(target[block]))[::order]
         if elements[0] is elements[1] and not task.norm and _are_identical(actual, expected, elements[0], task):
             return Totals()
         here, wrong = _differences(actual, expected, elements[::order], task, rtol, atol)
@@ -61,8 +60,8 @@ def _differences(
 ) -> tuple[Totals, Array | None]:
     """With a mask of the mismatches, if there are any."""
     work = task.complex_work if any(element.kind == "complex" for element in elements) else task.work
-    first, second = _as(work, "actual", actual, elements[0]), _as(work, "expected", expected, elements[1])
-    distance, size = (temporary(each, first.shape, task.work.name) for each in ("distance", "size"))
+    first, second = _as(work, actual, elements[0]), _as(work, expected, elements[1])
+    distance, size = np.empty(first.shape, task.work.name), np.empty(first.shape, task.work.name)
     if task.integers:
         _length(_integer_difference(actual, expected, elements), distance)
     else:
@@ -96,7 +95,7 @@ def _differences(
 def _far(distance: Array, size: Array, task: Compare, rtol: float, atol: float) -> Array:
     if task.tolerance == "absolute":
         return distance > atol
-    limit = np.multiply(size, rtol, out=temporary("limit", size.shape, size.dtype))
+    limit = size * rtol
     if atol:
         limit += atol
     # An infinite rtol makes the limit NaN where 0 is expected.
@@ -114,19 +113,19 @@ def _first(wrong: Array, corner: int, steps: list[int], known: int) -> int:
     return lowest + sum(int(place) * abs(steps[dim]) for place, dim in zip(index, dims, strict=True))
 
 
-def _packed(purpose: str, block: Array) -> Array:
+def _packed(block: Array) -> Array:
     """NumPy vectorises only what is contiguous."""
     if block.flags.c_contiguous and block.flags.aligned:
         return block
-    copy = temporary(purpose, block.shape, block.dtype)
+    copy = np.empty(block.shape, block.dtype)
     restride(copy, block)
     return copy
 
 
-def _as(work: Element, purpose: str, values: Array, element: Element) -> Array:
+def _as(work: Element, values: Array, element: Element) -> Array:
     if element is work:
         return values
-    result = temporary(purpose, values.shape, work.name)
+    result = np.empty(values.shape, work.name)
     if values.size < _FEW_ITEMS:
         convert(element, work, result, values)
     else:
@@ -161,7 +160,7 @@ def _length(values: Array, out: Array) -> None:
 
 def _sum_of_squares(values: Array, less: Array | None = None) -> int:
     """Of `values - less`, which are finite, in fixed point."""
-    terms = temporary("terms", values.shape, np.result_type(values, np.float64))
+    terms = np.empty(values.shape, np.result_type(values, np.float64))
     terms[...] = values
     if less is not None:
         terms -= less

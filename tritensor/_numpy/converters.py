@@ -14,7 +14,6 @@ from tritensor._arrays.dtypes import NUMPY_DTYPES
 from tritensor._numpy.blocks import Array
 from tritensor._numpy.casts import cast, numpy_casts_alike, resolve
 from tritensor._numpy.restriding import assign
-from tritensor._numpy.temporaries import temporary
 from tritensor._plan.elements import FLOAT32, Element
 
 # Takes the target, then the source.
@@ -56,7 +55,7 @@ def _bits(values: Array) -> Array:
 
 def _widen_bfloat16(target: Array, source: Array) -> None:
     # Arithmetic on separate rows takes longer than a further copy does.
-    bits = _bits(target) if target.flags.c_contiguous else temporary("widened", target.shape, np.uint32)
+    bits = _bits(target) if target.flags.c_contiguous else np.empty(target.shape, np.uint32)
     bits[...] = _bits(source)
     bits <<= 16
     if not target.flags.c_contiguous:

@@ -1,6 +1,6 @@
 """A fingerprint's two sums, on the host. docs/fingerprint.md fixes every number here for good."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -38,7 +38,8 @@ def add_sums(walk: Walk, task: Fingerprint, values: Array, totals: Array) -> Non
         return _sums(_in_whole_groups((rows != 0).view(np.uint8) if task.bools else rows, starts), starts)
 
     sums = totals[:2]
-    run_pieces(sums_of, blocks_of(values, values.itemsize), partial(np.add, sums, out=sums))
+    # A temporary is half the size of its block.
+    run_pieces(sums_of, blocks_of(values, values.itemsize, 2), partial(np.add, sums, out=sums))
 
 
 def _in_whole_groups(rows: Array, starts: Array) -> Array:
@@ -68,12 +69,15 @@ def _sums(rows: Array, starts: Array) -> Array:
 
 def _keys(firsts: Array, count: int) -> Array:
     """SplitMix64's outputs for the seed 0, counted from 0: `count` in a row, from each of `firsts`."""
-    steps = np.arange(1, count + 1, dtype=np.uint64)
-    steps *= _SPLITMIX_STEP
-    state = np.add.outer(firsts.astype(np.uint64) * _SPLITMIX_STEP, steps).ravel()
+    state = np.add.outer(firsts.astype(np.uint64) * _SPLITMIX_STEP, _steps(count.bit_length())[:count]).ravel()
     state ^= state >> 30
     state *= np.uint64(0xBF58476D1CE4E5B9)
     state ^= state >> 27
     state *= np.uint64(0x94D049BB133111EB)
     state ^= state >> 31
     return np.asarray(state)
+
+
+@lru_cache(32)
+def _steps(bits: int) -> Array:
+    return np.arange(1, 2**bits, dtype=np.uint64) * _SPLITMIX_STEP

@@ -64,7 +64,8 @@ def _by_shift(each: HostRegion, extras: Sequence[Any]) -> Iterator[tuple[_Sample
     shifts, few = np.stack(columns, 1), region.walk.items < _FEW_ITEMS
     order = np.lexsort(columns) if few else np.arange(len(shifts))
     if (mask := each.mask(extras)) is not None:
-        chosen = mask[(..., *[0] * len(region.walk.axes))].view(np.uint8).ravel() != 0
+        first_items: _Samples = ..., *[0] * len(region.walk.axes)
+        chosen = mask[first_items].view(np.uint8).ravel() != 0
         order = order[chosen[order] == each.task.wanted]
     if not few:
         yield from zip(
