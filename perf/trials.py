@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 import tritensor as tt
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._layout.layout import Ints
 from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
@@ -144,10 +144,10 @@ class HostTrial(Trial):
         return self._generator.integers(0, limit, count, np.uint8)
 
     def _cast(self, buffer: Any, dtype: str) -> Any:
-        return buffer.astype(NUMPY_DTYPES[dtype], order="C", copy=False)
+        return buffer.astype(numpy_dtype(dtype), order="C", copy=False)
 
     def _empty(self, array: Strided) -> Any:
-        return np.empty(array.span, NUMPY_DTYPES[array.dtype])
+        return np.empty(array.span, numpy_dtype(array.dtype))
 
     def _view(self, buffer: Any, array: Strided) -> Any:
         # `as_strided` does not know the narrow floats, so they pass through it as plain words.

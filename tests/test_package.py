@@ -28,6 +28,11 @@ def test_the_numpy_path_imports_neither_torch_nor_triton():
     assert result.stdout == "[]\n", result.stderr
 
 
+def test_numpys_own_dtypes_need_no_ml_dtypes():
+    code = "import sys, tritensor.perf.cli, tritensor as tt; tt.empty(9).flip(0); print('ml_dtypes' in sys.modules)"
+    assert (result := python(code)).stdout == "False\n", result.stderr
+
+
 def test_the_interpreter_needs_no_torch():
     result = python("import sys; sys.modules.update(torch=None)" + USE + "with tt.interpret(): print(tt.flip(x, 1)[0])")
     assert result.stdout == "[0 1 2]\n", result.stderr

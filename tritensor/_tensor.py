@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays import devices, dlpack, exports, kinds
-from tritensor._arrays.dtypes import NUMPY_DTYPES, as_element
+from tritensor._arrays.dtypes import as_element, numpy_dtype
 from tritensor._arrays.operand import Operand
 from tritensor._arrays.storage import FixedStorage, OwnedStorage, Storage, TorchStorage
 from tritensor._arrays.untraced import untraced
@@ -104,7 +104,7 @@ class Tensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return NUMPY_DTYPES[self._element.name]
+        return numpy_dtype(self._element.name)
 
     @property
     def device(self) -> str:

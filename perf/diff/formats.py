@@ -20,9 +20,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays import kinds
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._comparing.states import End, ends_of
 from tritensor._optional import require
+from tritensor._plan.elements import ELEMENTS
 from tritensor.perf.diff.leaves import CHUNK_BYTES, Bits, Bytes, Deferred, chunks_of, spilled
 
 if TYPE_CHECKING:
@@ -97,8 +98,8 @@ def _safetensors(path: Path) -> Contents:
     for name, entry in sorted(header.items()):
         data, shape = whole[start:][slice(*entry["data_offsets"])], tuple(entry["shape"])
         dtype = _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"])
-        known = dtype in NUMPY_DTYPES
-        arrays[name] = np.ndarray(shape, NUMPY_DTYPES[dtype], data) if known else Bits(dtype, shape, data)
+        known = dtype in ELEMENTS
+        arrays[name] = np.ndarray(shape, numpy_dtype(dtype), data) if known else Bits(dtype, shape, data)
     return Contents(ends_of(arrays))
 
 
@@ -149,7 +150,7 @@ def _npy(data: Bytes) -> object:
     if len(data) < needed:
         raise ValueError(f"is truncated: an array of shape {shape} needs {needed:,} bytes, and has {len(data):,}")
     array = np.ndarray(shape, dtype, data, order="F" if fortran_order else "C")
-    if dtype.name not in NUMPY_DTYPES:
+    if dtype.name not in ELEMENTS:
         return Deferred(needed, lambda: Bits(str(dtype), shape, array.ravel().view(np.uint8)))
     return array if dtype.isnative or needed <= _MOST_IN_MEMORY else Deferred(needed, partial(_in_native_order, array))
 
@@ -196,7 +197,7 @@ def _from_torch(leaf: Any) -> object:
     if leaf.is_quantized:
         return Deferred(leaf.nbytes, leaf.dequantize)
     dtype = str(leaf.dtype).removeprefix("torch.")
-    if dtype in NUMPY_DTYPES:
+    if dtype in ELEMENTS:
         return leaf
     byte = require("torch").uint8
     return Deferred(leaf.nbytes, lambda: Bits(dtype, tuple(leaf.shape), leaf.detach().ravel().view(byte).numpy()))

@@ -2,16 +2,25 @@
 
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tritensor._arrays.untraced import constant_when_traced
 from tritensor._plan.elements import ELEMENTS, Element
 
-NUMPY_DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in ELEMENTS}
 _FOREIGN = "foreign"
+
+
+@lru_cache(64)
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if not name.startswith(("bfloat", "float8")):
+        return np.dtype(name)
+    # Only now, since its release 0.7 takes a whole second to import.
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def as_element(dtype: object) -> Element:

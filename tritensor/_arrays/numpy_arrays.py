@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritensor._arrays.dtypes import NUMPY_DTYPES, as_element
+from tritensor._arrays.dtypes import as_element, numpy_dtype
 from tritensor._arrays.operand import Operand
 from tritensor._layout.layout import Ints
 from tritensor._plan.forms import CACHE_SIZE, CPU, VECTOR_BYTES, Form, form_of
@@ -38,7 +38,7 @@ def allocate(form: Form, like: NDArray[Any]) -> tuple[NDArray[Any], Operand]:
 @lru_cache(CACHE_SIZE)
 def _dtype_and_strides(form: Form) -> tuple[Any, ...]:
     strides = tuple(stride * form.element.size for stride in form.strides) if form.count else None
-    return NUMPY_DTYPES[form.element.name], None, 0, strides
+    return numpy_dtype(form.element.name), None, 0, strides
 
 
 @lru_cache(CACHE_SIZE)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS, WORDS, Element
 from tritensor._plan.forms import VECTOR_BYTES, Form, form_of
@@ -67,7 +67,7 @@ class Operand:
     def ndarray(self) -> NDArray[Any]:
         """A NumPy view. For GPU memory it only carries the address and layout, and must not be read."""
         form = self.form
-        dtype, size = NUMPY_DTYPES[form.element.name], form.element.size
+        dtype, size = numpy_dtype(form.element.name), form.element.size
         if not form.count:
             return np.empty(form.shape, dtype)
         interface = {
@@ -77,6 +77,6 @@ class Operand:
             # A stride that is never used may be too long to count in bytes.
             "strides": tuple(0 if abs(stride) >> 58 else stride * size for stride in form.strides),
             # The interface cannot name the narrow floats, and a void type crashes NumPy 2.1.
-            "typestr": NUMPY_DTYPES[WORDS[size].name].str,
+            "typestr": numpy_dtype(WORDS[size].name).str,
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(dtype)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tritensor._arrays import kinds
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._arrays.kinds import kind_of
 from tritensor._arrays.operand import Operand
 from tritensor._moves import planner
@@ -153,7 +153,7 @@ def _bits_of(number: complex, element: Element) -> tuple[int, int]:
     if element.kind != "bits":
         with np.errstate(all="ignore"):
             item = resolve(cast(given, ELEMENTS[given.dtype.name], element), element)
-        stored.view(NUMPY_DTYPES[element.name])[:1] = item
+        stored.view(numpy_dtype(element.name))[:1] = item
     return int(stored[0]), int(stored[1])
 
 

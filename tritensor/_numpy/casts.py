@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._plan.elements import Element
 
 _E4M3_LARGEST = 448
@@ -15,7 +15,7 @@ def cast(values: NDArray[Any], source: Element, target: Element) -> NDArray[Any]
     """Lazy conj and neg bits are the caller's to resolve."""
     if source.name == target.name:
         return values
-    dtype = NUMPY_DTYPES[target.name]
+    dtype = numpy_dtype(target.name)
     if source.kind == "bool":
         values = (values.view(np.uint8) != 0).view(np.uint8)
     elif source.kind == "float" and source.size < 4:

@@ -7,10 +7,9 @@ NumPy and ml_dtypes convert narrow floats one at a time, at 1 to 4 ns each. A ta
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-import ml_dtypes
 import numpy as np
 
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._numpy.blocks import Array
 from tritensor._numpy.casts import cast, numpy_casts_alike, resolve
 from tritensor._numpy.restriding import assign
@@ -80,8 +79,8 @@ def _look_up(source_element: Element, target_element: Element, target: Array, so
 
 @lru_cache(32)
 def _every_value(source: Element, target: Element) -> Array:
-    values = np.arange(256**source.size, dtype=f"u{source.size}").view(NUMPY_DTYPES[source.name])
-    table = np.empty(values.shape, NUMPY_DTYPES[target.name])
+    values = np.arange(256**source.size, dtype=f"u{source.size}").view(numpy_dtype(source.name))
+    table = np.empty(values.shape, numpy_dtype(target.name))
     convert(source, target, table, values)
     return table
 
@@ -113,7 +112,9 @@ def _small_float_codes(values: Array, element: Element) -> Array:
     float16 keeps 10 of 23 bits, so 1.5 gets 2**13 added. The sum's low bits then hold 1536, which is 1.5 in units
     of 2**-10, and lack only the exponent.
     """
-    info = ml_dtypes.finfo(NUMPY_DTYPES[element.name])  # type: ignore[no-untyped-call]
+    from ml_dtypes import finfo
+
+    info = finfo(numpy_dtype(element.name))  # type: ignore[no-untyped-call]
     dropped = _FLOAT32_MANTISSA_BITS - info.nmant
     # Where there is an infinity, its code is that of the power of two after the largest number.
     limit = float(info.max) if element.name == "float8_e4m3fn" else 2.0**info.maxexp

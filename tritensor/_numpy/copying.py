@@ -9,7 +9,7 @@ from math import ceil, gcd
 
 import numpy as np
 
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._numpy.blocks import Array, blocks_of, count_blocks, distinct, in_blocks
 from tritensor._numpy.casts import cast, resolve
 from tritensor._numpy.converters import convert, converter
@@ -94,7 +94,7 @@ def _apply_terms(
     source_element: Element, target_element: Element, task: Copy, target: Array, source: Array, *terms: Array
 ) -> None:
     work = task.work or source_element
-    values = np.empty(target.shape, NUMPY_DTYPES[work.name])
+    values = np.empty(target.shape, numpy_dtype(work.name))
     _cast_block(source_element, work, values, source)
     for term, given in zip(task.terms, terms, strict=True):
         element = term.element or work

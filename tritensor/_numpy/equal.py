@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._numpy.blocks import Array, blocks_of
 from tritensor._numpy.casts import cast, resolve
 from tritensor._numpy.restriding import packed
@@ -60,4 +60,4 @@ def _has_nan(words: NDArray[Any], element: Element) -> bool:
 
 def _unpacked(words: NDArray[Any], name: str) -> NDArray[Any]:
     """The values inside each word, on a new last axis, which NumPy allows at any strides."""
-    return words[..., None].view(NUMPY_DTYPES.get(name, name))
+    return words[..., None].view(numpy_dtype(name))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._layout.layout import Ints
 from tritensor._numpy import copying
 from tritensor._numpy.blocks import Array, Block
@@ -74,7 +74,7 @@ class HostRegion(NamedTuple):
     def _extra(self, term: Term, extra: Any, box: Block, shifts: Sequence[int] = ()) -> Array:
         if term.element is None:
             assert self.task.work is not None
-            return np.broadcast_to(np.array(extra, NUMPY_DTYPES[self.task.work.name]), self.target.box(box).shape)
+            return np.broadcast_to(np.array(extra, numpy_dtype(self.task.work.name)), self.target.box(box).shape)
         windows = zip(shifts, self.region.windows, strict=False)
         items = sum(shift * window.extra_steps[term.extra] for shift, window in windows)
         return view_at(extra.address + items * term.element.size, self.extras[term.extra].box(box))
@@ -86,4 +86,4 @@ def _view(region: Region, place: int, batch_strides: list[int]) -> View:
     side, axes = (walk.source, walk.target, *walk.tracks)[place], walk.axes[::-1]
     shape = tuple(axis.size for axis in (*region.batch, *axes))
     strides = *batch_strides, *(axis.strides[place] * side.element.size for axis in axes)
-    return View(shape, NUMPY_DTYPES[side.element.name], side.start, strides)
+    return View(shape, numpy_dtype(side.element.name), side.start, strides)

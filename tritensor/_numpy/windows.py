@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tritensor._arrays.dtypes import NUMPY_DTYPES
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._numpy import copying
 from tritensor._numpy.blocks import Array, Block
 from tritensor._numpy.casts import resolve
@@ -57,7 +57,7 @@ def _by_shift(each: HostRegion, extras: Sequence[Any]) -> Iterator[tuple[_Sample
     shape, size, columns = tuple(axis.size for axis in region.batch), starts.element.size, []
     strides = tuple(axis.tracks[starts.extra] * size for axis in region.batch)
     for window in region.windows:
-        view = View(shape, NUMPY_DTYPES[starts.element.name], window.column * size, strides)
+        view = View(shape, numpy_dtype(starts.element.name), window.column * size, strides)
         values = resolve(view_at(extras[starts.extra].address, view), starts.element).ravel()
         values = values.clip(max=np.uint64(window.highest)) if values.dtype == np.uint64 else values
         columns.append(window.sign * values.astype(np.int64).clip(window.lowest, window.highest))
@@ -107,7 +107,7 @@ def _filling(walk: Walk, task: Copy, halves: Sequence[int]) -> tuple[Walk, Copy,
     if task.outside == "zero":
         walk = walk._replace(source=walk.source._replace(element=walk.target.element.plain))
         task, halves = replace(task, scale=None, bias=None, work=None), (0, 0)
-    return walk, task, np.array(halves, np.int64).view(NUMPY_DTYPES[walk.source.element.name])[:1].reshape(())
+    return walk, task, np.array(halves, np.int64).view(numpy_dtype(walk.source.element.name))[:1].reshape(())
 
 
 _move_for = lru_cache(CACHE_SIZE)(copying.move_for)

@@ -14,7 +14,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-import ml_dtypes
 import numpy as np
 import triton
 import triton.language as tl
@@ -26,6 +25,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._optional import require
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._triton.launch import Variant
@@ -41,7 +41,7 @@ os.register_at_fork(
     before=language_lock.acquire, after_in_parent=language_lock.release, after_in_child=language_lock.release
 )
 
-_NARROW_FLOATS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+_NARROW_FLOATS = {"bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
 _LARGEST = {"fp8e4nv": 448, "fp8e5": 57344}
 
 
@@ -259,9 +259,9 @@ def _interpreted_language(watcher: Watcher) -> Iterator[None]:
 def _convert(handle: Any, dtype: Any, rounding: Any = None) -> Any:
     """As the hardware: to nearest even, and saturating to float8. Triton's own version rounds wrongly."""
     values, held_as = handle.data, interpreter._get_np_dtype(dtype)
-    values = values.view(_NARROW_FLOATS.get(handle.dtype.scalar.name, values.dtype))
+    values = values.view(numpy_dtype(_NARROW_FLOATS.get(handle.dtype.scalar.name, values.dtype.name)))
     if dtype.scalar.is_fp8():
         largest = _LARGEST[dtype.scalar.name]
         values = values.clip(-largest, largest)
-    converted = values.astype(_NARROW_FLOATS.get(dtype.scalar.name, held_as))
+    converted = values.astype(numpy_dtype(_NARROW_FLOATS.get(dtype.scalar.name, np.dtype(held_as).name)))
     return interpreter.TensorHandle(converted.view(held_as), dtype.scalar)
