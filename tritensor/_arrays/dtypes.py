@@ -20,7 +20,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     # Only now, since its release 0.7 takes a whole second to import.
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def as_element(dtype: object) -> Element:
