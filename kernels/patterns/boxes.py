@@ -284,7 +284,7 @@ def _staged_offset(place: tl.tensor, axes: tl.tuple) -> tl.tensor:
 @triton.jit
 def _flat(values: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """One row for each word of each repeat."""
-    values += tl.zeros([CONFIG.repeats, CONFIG.sheet], values.dtype)
+    values += tl.full([CONFIG.repeats, CONFIG.sheet], 0, values.dtype)
     return tl.reshape(values, [CONFIG.repeats * CONFIG.sheet, 1])
 
 
