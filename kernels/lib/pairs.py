@@ -31,20 +31,19 @@ def pairs_in(
 ) -> tl.tuple:
     """One `Pair`, or where the pattern has loaded words of several items, one for each place in a word."""
     ITEM: tl.constexpr = TASK.packable
-    pairs = ()
-    if ITEM is not None and SOURCE.size == 4:
-        if ITEM.name == "uint8" or ITEM.name == "int8":
-            for place in tl.static_range(4):
-                # ptxas keeps a run-time mask in a register, where it would load a constant again for each use.
-                first, second, mask = source >> place // 2 * 16, target >> place // 2 * 16, zero + 255
-                pairs += (_byte_pair(first, second, mask, place % 2 * 8, ITEM, TASK),)
-        else:
-            for place in tl.static_range(4 // ITEM.size):
-                first = (source >> 8 * ITEM.size * place).to(word_type(ITEM))
-                second = (target >> 8 * ITEM.size * place).to(word_type(ITEM))
-                pairs += (_pair(first, second, ITEM, ITEM, NATIVE_FLOAT8, TASK),)
+    # Comprehensions, because in Triton 3.6 a `Pair` that is added to a tuple loses its field names.
+    if ITEM is None or SOURCE.size != 4:
+        pairs = (_pair(resolve(source, SOURCE), resolve(target, TARGET), SOURCE, TARGET, NATIVE_FLOAT8, TASK),)
+    elif ITEM.name == "uint8" or ITEM.name == "int8":
+        # ptxas keeps a run-time mask in a register, where it would load a constant again for each use.
+        mask = zero + 255
+        pairs = [_byte_pair(source >> (k & 16), target >> (k & 16), mask, k & 8, ITEM, TASK) for k in (0, 8, 16, 24)]
     else:
-        pairs += (_pair(resolve(source, SOURCE), resolve(target, TARGET), SOURCE, TARGET, NATIVE_FLOAT8, TASK),)
+        WORD: tl.constexpr = word_type(ITEM)
+        pairs = [
+            _pair((source >> k).to(WORD), (target >> k).to(WORD), ITEM, ITEM, NATIVE_FLOAT8, TASK)
+            for k in (0, 8, 16, 24)[:: ITEM.size]
+        ]
     return pairs
 
 

@@ -226,16 +226,13 @@ def _words(
     WIDTH: tl.constexpr = bits.shape[1]
     pointers = advance(body, whole_vectors(row_start + place, VECTOR), TARGET, WIDTH)
     pointers = advance(pointers, repeat.to(tl.int64) * whole_vectors(sheet.strides.target, VECTOR), TARGET, WIDTH)
-    item, inside, used = tl.arange(0, WIDTH)[None, None, :], inside[:, :, None], used[:, :, None]
-    tracks = follow(follow(tracks, row[:, :, None], used, direct.starts), place[:, :, None] + item, used, direct.items)
-    tracks = step(tracks, tl.where(inside, repeat[:, :, None], 0), sheet.strides.steps)
-    bits = tl.reshape(bits, [CONFIG.repeats, CONFIG.sheet, WIDTH])
-    return (
-        tl.where(inside if CONFIG.zeroed else needed[:, :, None], bits, 0),
-        pointers[:, :, None] + item,
-        inside,
-        tracks,
-    )
+    # From here on a word is a row. Given the repeats as an axis, Triton 3.6 would spread a warp's threads over them.
+    pointers = tl.multiple_of(tl.reshape(pointers, [inside.numel, 1]), [VECTOR * TARGET.size, VECTOR * TARGET.size])
+    item, inside, used = tl.arange(0, WIDTH)[None, :], _flat(inside, CONFIG), _flat(used, CONFIG)
+    tracks = follow(tracks, _flat(row, CONFIG), used, direct.starts)
+    tracks = follow(tracks, _flat(place, CONFIG) + item, used, direct.items)
+    tracks = step(tracks, tl.where(inside, _flat(repeat, CONFIG), 0), sheet.strides.steps)
+    return tl.where(inside if CONFIG.zeroed else _flat(needed, CONFIG), bits, 0), pointers + item, inside, tracks
 
 
 @triton.jit
@@ -284,8 +281,7 @@ def _staged_offset(place: tl.tensor, axes: tl.tuple) -> tl.tensor:
 @triton.jit
 def _flat(values: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """One row for each word of each repeat."""
-    values += tl.full([CONFIG.repeats, CONFIG.sheet], 0, values.dtype)
-    return tl.reshape(values, [CONFIG.repeats * CONFIG.sheet, 1])
+    return tl.reshape(tl.broadcast_to(values, CONFIG.repeats, CONFIG.sheet), [CONFIG.repeats * CONFIG.sheet, 1])
 
 
 @triton.jit
