@@ -224,14 +224,13 @@ class Box:
         return strain(walk, instructions / items, wavefronts / items, waste)
 
     def tuned(self) -> "Box":
-        """With the twist, and then the padding, that suit the banks best."""
-        vector = self.config.target_vector
-        best = self._counted()
-        for twist in sorted({vector // 2, vector - 1}) if self.config.twisted and best.conflicts > 1.5 else ():
-            best = min(best, replace(self, twist=twist)._counted(), key=lambda box: box.strain)
+        """With the padding, and then the twist, that suit the banks best."""
+        vector, best = self.config.target_vector, self._counted()
         for padding in (0, 2) if self.staging.gaps else ():
-            if (padded := replace(best, padding=padding)).staging.length <= self.config.stage:
+            if (padded := replace(self, padding=padding)).staging.length <= self.config.stage:
                 best = min(best, padded._counted(), key=lambda box: box.strain)
+        for twist in sorted({vector // 2, vector - 1}) if self.config.twisted and best.conflicts > 1.5 else ():
+            best = min(best, replace(best, twist=twist)._counted(), key=lambda box: box.strain)
         return best
 
     def _counted(self) -> "Box":
@@ -244,14 +243,20 @@ class Box:
 def _conflicts(
     run: tuple[Axis, ...], across: tuple[Axis, ...], words: int, rows: int, vector: int, twist: int, item_bytes: int
 ) -> float:
-    """The wavefronts of a gather, on average over two warps."""
+    """The wavefronts of a gather, on average over four warps, each at another item of its words."""
 
-    def pick(index: int) -> int:
+    def pick(index: int, nth: int) -> int:
         row, word = divmod(index, words)
-        return source_offset(word * vector + (index * vector >> 5 & twist), run) + source_offset(row, across)
+        item = (nth + (index * vector >> 5 & twist)) % vector
+        return source_offset(word * vector + item, run) + source_offset(row, across)
 
-    warps = (range(first, min(first + 32, words * rows)) for first in (0, words * rows // 64 * 32))
-    return sum(gather_wavefronts(map(pick, warp), item_bytes) for warp in warps) / 2
+    def wavefronts(nth: int) -> int:
+        first = words * rows * nth // 128 * 32
+        return gather_wavefronts(
+            (pick(index, nth) for index in range(first, min(first + 32, words * rows))), item_bytes
+        )
+
+    return sum(map(wavefronts, range(4))) / 4
 
 
 def _rounded_up(count: int, multiple: int) -> int:

@@ -108,6 +108,7 @@ def test_random_views_under_random_configurations(path, only_boxes, seed, monkey
     test_tasks.copy(path, x.transpose(draw.sample(range(x.ndim), x.ndim)), dtypes[1])
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("name", matrix(HARD, quick=["transpose_both_odd_bfloat16"]))
 def test_no_hard_layout_is_on_a_cliff_or_spills(name):
     usage = cliffs.measure_workload(HARD[name])
