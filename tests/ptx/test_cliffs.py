@@ -12,6 +12,7 @@ from tritensor.perf.workloads import select
 
 
 @pytest.mark.exhaustive
+@pytest.mark.every_triton
 @pytest.mark.parametrize("workload", select(), ids=lambda workload: workload.name)
 def test_no_built_in_workload_is_on_a_cliff(workload):
     usage = cliffs.measure_workload(workload)
