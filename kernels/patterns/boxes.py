@@ -224,14 +224,14 @@ def _words(
     # The pointer takes the type of what was gathered, which may be whole words.
     body = target.to(tl.pointer_type(bits.dtype)) if CONFIG.words else target
     WIDTH: tl.constexpr = bits.shape[1]
-    pointers = advance(body, whole_vectors(row_start + place, VECTOR), TARGET, WIDTH)
+    # From here on each word is a row. With the repeats as an axis, Triton 3.6 would spread a warp's threads over them.
+    word, repeat = _flat(whole_vectors(row_start + place, VECTOR), CONFIG), _flat(repeat, CONFIG)
+    pointers = advance(body, word, TARGET, WIDTH)
     pointers = advance(pointers, repeat.to(tl.int64) * whole_vectors(sheet.strides.target, VECTOR), TARGET, WIDTH)
-    # From here on a word is a row. Given the repeats as an axis, Triton 3.6 would spread a warp's threads over them.
-    pointers = tl.multiple_of(tl.reshape(pointers, [inside.numel, 1]), [VECTOR * TARGET.size, VECTOR * TARGET.size])
     item, inside, used = tl.arange(0, WIDTH)[None, :], _flat(inside, CONFIG), _flat(used, CONFIG)
     tracks = follow(tracks, _flat(row, CONFIG), used, direct.starts)
     tracks = follow(tracks, _flat(place, CONFIG) + item, used, direct.items)
-    tracks = step(tracks, tl.where(inside, _flat(repeat, CONFIG), 0), sheet.strides.steps)
+    tracks = step(tracks, tl.where(inside, repeat, 0), sheet.strides.steps)
     return tl.where(inside if CONFIG.zeroed else _flat(needed, CONFIG), bits, 0), pointers + item, inside, tracks
 
 
