@@ -70,6 +70,12 @@ def path(request):
         yield Path(request.param)
 
 
+@pytest.fixture
+def terms_are_the_target(monkeypatch):
+    """A masked lane loads another lane's term and drops it, which the compiled path would report as a race."""
+    monkeypatch.setattr("tests.ptx.memory._MOST_WATCHED_BYTES", 0)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     torch.manual_seed(0)

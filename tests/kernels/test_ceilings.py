@@ -12,9 +12,13 @@ from tritensor.kernels.schedule import MULTIPROCESSORS
 from tritensor.perf.workloads import select
 
 
-def launch_of(case):
+def launches_of(case):
     function, arguments, options = case.dry_call()
-    (launch,) = tt.explain(function, *arguments, target="sm_90", **options).launches
+    return tt.explain(function, *arguments, target="sm_90", **options).launches
+
+
+def launch_of(case):
+    (launch,) = launches_of(case)
     return launch
 
 
@@ -67,13 +71,15 @@ def test_basic_accesses_are_16_bytes_wide():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("groups", [("basic", "equal"), ("real",), ("small",), ("fused",), ("compare",), ("models",)])
-def test_the_guards(groups):
-    for name, launch in launches(*groups).items():
-        assert not launch.code.spilled, name
-        assert launch.code.registers <= 128, name
-        assert launch.compiled.metadata.num_warps >= 4, name
-        assert launch.grid[0] >= MULTIPROCESSORS or launch.plan.traffic < 2 * 2**20, name
+@pytest.mark.parametrize("workload", select(), ids=lambda workload: workload.name)
+def test_the_guards(workload):
+    found = launches_of(workload.case())
+    assert len(found) <= (8 if len(workload.case().inputs) > 32 else 1)
+    for launch in found:
+        assert not launch.code.spilled
+        assert launch.code.registers <= 128
+        assert launch.compiled.metadata.num_warps >= 4
+        assert launch.grid[0] >= MULTIPROCESSORS or launch.plan.traffic < 2 * 2**20
 
 
 @pytest.mark.exhaustive

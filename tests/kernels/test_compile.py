@@ -93,7 +93,7 @@ def test_tunable_settings(setting, target, monkeypatch):
     for name in ONE_OF_EACH_PATTERN:
         source, expected = case(name)
         (launch,) = tt.explain(tt.copy, source, out=expected, target=target).launches
-        assert launch.compiled.metadata.num_warps == setting.warps
+        assert launch.compiled.metadata.num_warps * launch.compiled.metadata.target.warp_size == setting.threads
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

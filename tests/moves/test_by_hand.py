@@ -123,13 +123,14 @@ def test_einops_over_a_descriptor(path):
         einops.repeat(path.wrap([[1], [2]]), "a b -> a (n b)", n=3).copy_(0)
 
 
-def test_an_in_place_scale_takes_no_temporary(path, monkeypatch):
+def test_an_in_place_scale_has_no_race(path):
     x = path.torch(np.arange(6000).reshape(60, 100) % 50, "float32")[:, 1:]
     doubled = 2 * x
     assert torch.equal(tt.copy(x, scale=2, out=x), doubled)
 
-    # A masked lane loads some other lane's term and drops it. Where the term is the target, that looks like a race.
-    monkeypatch.setattr("tests.ptx.memory._MOST_WATCHED_BYTES", 0)
+
+def test_an_in_place_scale_takes_no_temporary(path, terms_are_the_target):
+    x = path.torch(np.arange(6000).reshape(60, 100) % 50, "float32")[:, 1:]
     expected = x * x + x
     assert len(plans_of(tt.copy, x, scale=x, bias=x, out=x)) == 1
     assert torch.equal(tt.copy(x, scale=x, bias=x, out=x), expected)

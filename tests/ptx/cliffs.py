@@ -15,6 +15,7 @@ from tests.ptx import sass
 from tests.ptx.calls import call_of, chosen_workloads
 from tests.ptx.counters import SECTOR, Counters
 from tests.ptx.launches import as_compiled
+from tritensor.kernels.schedule import is_large
 
 # An H100 SXM copies at about 90% of 3.35 TB/s, with 132 multiprocessors at 1.755 GHz. In a cycle, each passes one
 # wavefront through L1 and issues four warp instructions.
@@ -38,6 +39,7 @@ class Usage(NamedTuple):
     sent: float  # the same for what each request stores; 0 in a comparison
     conflicts: float  # the share of shared-memory wavefronts that bank conflicts add
     registers: int
+    small: bool  # its launch takes longer than its bytes would, so not even a plain copy is bound by bandwidth
 
     @property
     def cliffs(self):
@@ -68,6 +70,7 @@ def measure(function, *args, **kwargs):
         sent=totals["sectors written"] * SECTOR / max(totals["written"], 1),
         conflicts=totals["conflicts"] / max(totals["shared wavefronts"], 1),
         registers=max((sass.resources(kernel.asm["cubin"])["REG"] for kernel in kernels), default=0),
+        small=not is_large(totals["read"] + totals["written"]),
     )
 
 
@@ -109,7 +112,7 @@ def _counts(launch):
 @click.command()
 @click.argument("workloads", nargs=-1, callback=chosen_workloads)
 def main(workloads):
-    """Prints what each workload needs of an H100, and exits with 1 if any is on a cliff.
+    """Prints what each workload needs of an H100, and exits with 1 if any of 4 MiB or more is on a cliff.
 
     WORKLOADS are built-in groups, built-in names, or files. The default is every built-in one.
     """
@@ -120,10 +123,12 @@ def main(workloads):
         usage = measure_workload(workload)
         shares = f"{usage.l1:.0%}", f"{usage.issue:.0%}"
         sectors = (f"{ratio:.2f}" if ratio else "" for ratio in (usage.fetched, usage.sent))
-        rest = f"{usage.conflicts:.0%}", usage.registers, " ".join(usage.cliffs), " ".join(usage.kernels)
-        print(row.format(workload.name, *shares, *sectors, *rest), flush=True)
-        cliffs += bool(usage.cliffs)
+        over = " ".join(usage.cliffs)
+        rest = f"{usage.conflicts:.0%}", usage.registers, f"({over})" if over and usage.small else over
+        print(row.format(workload.name, *shares, *sectors, *rest, " ".join(usage.kernels)), flush=True)
+        cliffs += bool(over) and not usage.small
     print(f"{cliffs} of {len(workloads)} on a cliff, by counts from the compiled code; nothing was timed")
+    print("Calls of under 4 MiB are bound by their launch, so a cliff of theirs is in brackets, and is not counted.")
     sys.exit(bool(cliffs))
 
 

@@ -17,7 +17,7 @@ from tritensor.perf.workloads import select
 def test_no_built_in_workload_is_on_a_cliff(workload):
     usage = cliffs.measure_workload(workload)
     assert usage.kernels
-    assert not usage.cliffs, usage
+    assert usage.small or not usage.cliffs, usage
 
 
 def test_a_plain_copy_takes_a_wavefront_a_line():
