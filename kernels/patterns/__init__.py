@@ -107,12 +107,13 @@ def _best(problem: Problem, enough: float = _COMFORTABLE) -> Schedule:
     fits = []
     for configs in patterns:
         for config in configs(problem):
-            if fit := config.fit(problem):
-                fits.append(fit)
-                problem = problem._replace(to_beat=min(problem.to_beat, fit.strain))
+            if not (fit := config.fit(problem)):
+                continue
             # A small call is bound by the host, whatever its kernel.
-            if fits and not problem.large:
-                return fits[0]
+            if not problem.large:
+                return fit
+            fits.append(fit)
+            problem = problem._replace(to_beat=min(problem.to_beat, fit.strain))
             if problem.to_beat <= max(enough, _SAFE):
                 break
         if problem.to_beat <= enough:

@@ -310,8 +310,8 @@ def _unpacked(words: tl.tensor, ITEMS: tl.constexpr, DTYPE: tl.constexpr) -> tl.
 
 
 _STAGE_BYTES = 16384
-# Each trimmed size is a compilation of its own, so it must lower the strain by this much.
-_TRIMMING_MUST_GAIN = 0.11
+# Axes up to this long tend to be a model's constants, such as its heads or a patch. Longer ones change between calls.
+_SHORT_AXIS = 300
 # Fewer repeats mean a larger sheet, which costs more to locate but fits more kinds of box.
 _REPEATS = (16, 8, 4)
 # For one thread, which keeps every item's place in a register.
@@ -337,7 +337,7 @@ class Boxes(Capacity, Pattern):
         ):
             return None
         trim = self.trimmed and problem.alone
-        if not (box := best_box(walk, self, problem.to_beat - trim * _TRIMMING_MUST_GAIN, trim)):
+        if not (box := best_box(walk, self, problem.to_beat - trim * _price_of_trimming(walk), trim)):
             return None
         # For a task that takes items, even a twist of nothing costs instructions.
         twisted = self.twisted and bool(box.twist or self.words or not problem.alone)
@@ -374,6 +374,12 @@ def configs(problem: Problem) -> Iterator[Boxes]:
     if problem.alone:
         yield from sized(stages, word, False, True)
         yield from sized(stages, word, True, True) if word > 1 else ()
+
+
+def _price_of_trimming(walk: Walk) -> float:
+    """The strain that it must save. Each trimmed size is a compilation, so it is dear where the box's shape may vary."""
+    long = [axis.size > _SHORT_AXIS for axis in walk.axes]
+    return 0.2 if long[0] or sum(long) > 1 else 0.02
 
 
 def _takes_words(problem: Problem) -> bool:
