@@ -377,7 +377,7 @@ def configs(problem: Problem) -> Iterator[Boxes]:
 
 
 def _price_of_trimming(walk: Walk) -> float:
-    """The strain that it must save. Each trimmed size is a compilation, so it is dear where the box's shape may vary."""
+    """The strain that it must save. Each trimmed size is a compilation, so it is dear where shapes may vary."""
     long = [axis.size > _SHORT_AXIS for axis in walk.axes]
     return 0.2 if long[0] or sum(long) > 1 else 0.02
 
