@@ -5,7 +5,7 @@ docs/performance.md gives the limits, and `tests/ptx` counts the same things in 
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from math import ceil, gcd
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Side, Walk, source_bounds
@@ -108,8 +108,16 @@ def streaming_strain(
     written = target_runs(walk, walk.axes, 32 * vector)
     wavefronts += loads * load_wavefronts(walk, leading(walk.axes, 32 * vector)) / 32
     stores = written.touched(LINE_BYTES) / written.length * walk.target.element.size
-    waste = max(source_runs(walk, leading(walk.axes, block))[0].waste, written.waste)
+    box = leading(walk.axes, block)
+    waste = max(source_runs(walk, box)[0].waste, _sharers(walk, box), written.waste)
     return strain(walk, instructions / vector, wavefronts / vector + stores, waste)
+
+
+def _sharers(walk: Walk, box: dict[Axis, float]) -> float:
+    """The boxes that fetch each sector, where the items between one box's own belong to others."""
+    step = min((abs(axis.source) for axis, size in box.items() if size > 1 and axis.source), default=0)
+    between = prod(axis.size for axis in walk.axes if 0 < abs(axis.source) < step)
+    return min(between, SECTOR_BYTES / walk.source.element.size)
 
 
 def source_offset(index: int, axes: Iterable[Axis]) -> int:

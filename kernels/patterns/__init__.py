@@ -60,7 +60,7 @@ _FEWER_PATTERNS: dict[type, tuple[Configs, ...]] = {
 }
 # Strains that end the search: for a better pattern, and for a better configuration of one, each of which is a
 # compilation. Where regions should share their code, a mild cliff is accepted.
-_COMFORTABLE, _SAFE, _TOLERABLE = 0.72, 0.93, 1.25
+_COMFORTABLE, _SAFE, _TOLERABLE = 0.72, 0.87, 1.25
 # Strain that a region may add to its whole call, to spare a compilation.
 _NEGLIGIBLE = 0.15
 # The largest region proposes a configuration for all, and so does any with this share of the items.

@@ -186,7 +186,7 @@ class _Transpose(NamedTuple):
     def strain(self, height: int, width: int, read: int, written: int) -> float:
         walk, down, across, outer = self
         fill = self.rows * self.columns / (ceil_div(self.rows, height) * height * ceil_div(self.columns, width) * width)
-        by_item = (read == 1) * (4 + len(down)) + (written == 1) * (3.5 + len(across)) + 2 * (read == written == 1)
+        by_item = (read == 1) * (1 + 4 * len(down)) + (written == 1) * (3.5 + len(across)) + 2 * (read == written == 1)
         instructions = (2 + walk.pair_bytes / 4 + by_item + 80 * 128 / (height * width)) / fill
         turned = walk._replace(axes=(*down, *across, *outer))
         stored = target_runs(turned, down, min(height, 32 * written))
