@@ -71,6 +71,12 @@ def path(request):
 
 
 @pytest.fixture
+def two_threads(monkeypatch):
+    """For a bound on memory, since each thread has temporaries of its own."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+
+
+@pytest.fixture
 def terms_are_the_target(monkeypatch):
     """A masked lane loads another lane's term and drops it, which the compiled path would report as a race."""
     monkeypatch.setattr("tests.ptx.memory._MOST_WATCHED_BYTES", 0)

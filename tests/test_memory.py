@@ -8,7 +8,6 @@ from inspect import signature
 
 import numpy as np
 import pytest
-import torch
 
 import tritensor as tt
 from tests.helpers import plans_of
@@ -50,9 +49,7 @@ def test_every_cache_with_arguments_has_a_bound():
         lambda a, b: tt.flip(a, 1, scale=b[0], bias=1, samples=b[0] == 0, out=b),
     ],
 )
-def test_no_temporary_grows_with_a_memmap(call, tmp_path, monkeypatch):
-    """Each thread has temporaries of its own. Those of two take less than a byte for each element."""
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+def test_no_temporary_grows_with_a_memmap(call, tmp_path, two_threads):
     a, b = (np.memmap(tmp_path / dtype, dtype, "w+", shape=(4000, 4000)) for dtype in ("float64", "float32"))
     tracemalloc.start()
     call(a, b)

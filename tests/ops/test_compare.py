@@ -139,7 +139,7 @@ def test_bad_input(options, error, message):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "int64", "complex128"])
-def test_host_memory_is_bounded_on_a_memmap(dtype, tmp_path):
+def test_host_memory_is_bounded_on_a_memmap(dtype, tmp_path, two_threads):
     side = math.isqrt(48 * 2**20 // np_dtype(dtype).itemsize)
     a, b = np.memmap(tmp_path / "a", np_dtype(dtype), "w+", shape=(side, side)), np.ones((side, side), np_dtype(dtype))
     tracemalloc.start()

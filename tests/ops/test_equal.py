@@ -177,7 +177,7 @@ def test_numpy_stops_early(monkeypatch):
 
 
 @pytest.mark.parametrize("dtypes", [("float32", "float32"), ("bfloat16", "bfloat16"), ("uint8", "complex128")])
-def test_numpy_needs_little_memory(dtypes):
+def test_numpy_needs_little_memory(dtypes, two_threads):
     a, b = (np.zeros((4096, 4096), np_dtype(dtype)) for dtype in dtypes)
     tracemalloc.start()
     try:

@@ -35,7 +35,7 @@ def test_lazy_bits_stay_lazy(path):
     assert tt.flip_(z, 0).tolist() == [3 - 4j, 1 - 2j]
 
 
-def test_it_needs_no_full_size_temporary():
+def test_it_needs_no_full_size_temporary(two_threads):
     x = np.arange(2**24, dtype=np.int32).reshape(4096, 4096)
     tracemalloc.start()
     tt.flip_(x, [0, 1])
