@@ -16,7 +16,7 @@ from tests.commands import output_of
 from tests.marks import matrix
 from tritensor import perf
 from tritensor._numpy import executor
-from tritensor.perf import clocks, machines, memory, plots, sweeping, tables
+from tritensor.perf import clocks, machines, memory, sweeping, tables
 from tritensor.perf.cases import MOVES
 from tritensor.perf.cli import main
 from tritensor.perf.peers import peer_call
@@ -311,6 +311,9 @@ def test_results_on_standard_output_are_all_that_it_holds():
 
 
 def test_plots_are_sorted_and_show_the_peers_in_the_same_unit():
+    # The GPU run collects this file, on a machine that may lack matplotlib.
+    from tritensor.perf import plots
+
     shared = {"dtype": "int8", "bytes": 8, "spread": 0.5, "copy_spread": 0, "vs_torch": 2, "torch_spread": 0}
     records = [shared | {"name": name, "gb_per_s": speed, "vs_copy": speed / 8} for name, speed in [("a", 2), ("b", 4)]]
     for draw, unit in ((plots.bandwidth, 1), (plots.copy_share, 8)):
