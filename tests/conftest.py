@@ -71,9 +71,14 @@ def path(request):
 
 
 @pytest.fixture
-def two_threads(monkeypatch):
+def use_threads(monkeypatch):
+    return lambda number: monkeypatch.setattr(torch, "get_num_threads", lambda: number)
+
+
+@pytest.fixture
+def two_threads(use_threads):
     """For a bound on memory, since each thread has temporaries of its own."""
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    use_threads(2)
 
 
 @pytest.fixture

@@ -14,16 +14,10 @@ from itertools import count
 
 import numpy as np
 import pytest
-import torch
 
 import tritensor as tt
 from tritensor._numpy import threads
 from tritensor._numpy.threads import all_pieces, run_pieces, thread_count
-
-
-@pytest.fixture
-def use_threads(monkeypatch):
-    return lambda number: monkeypatch.setattr(torch, "get_num_threads", lambda: number)
 
 
 def threads_that_meet(number):

@@ -10,6 +10,7 @@ import tritensor as tt
 from tests.helpers import scheduled_of, variants_of, with_setting
 from tests.kernels import test_tasks
 from tests.kernels.cases import BOXES
+from tests.kernels.test_ceilings import launch_of
 from tests.kernels.test_regions import check_windows, images
 from tests.marks import matrix
 from tests.ptx import cliffs, sass
@@ -113,9 +114,7 @@ def test_random_views_under_random_configurations(path, only_boxes, seed, monkey
 def test_no_hard_layout_is_on_a_cliff_or_spills(name):
     usage = cliffs.measure_workload(HARD[name])
     assert not usage.cliffs, usage
-    function, arguments, options = HARD[name].case().dry_call()
-    (launch,) = tt.explain(function, *arguments, target="sm_90", **options).launches
-    assert not sass.resources(launch.compiled.asm["cubin"])["STACK"]
+    assert not sass.resources(launch_of(HARD[name].case()).compiled.asm["cubin"])["STACK"]
 
 
 def test_random_layouts_are_seeded_and_stay_out_of_the_default_workloads():

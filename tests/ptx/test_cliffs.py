@@ -10,14 +10,22 @@ from tests.ptx import cliffs
 from tests.ptx.calls import zeros
 from tritensor.perf.workloads import select
 
+KNOWN_CLIFFS = {
+    "small_conv_weight_flip_transpose": pytest.mark.xfail(
+        reason="too small for `boxes`, so its loads scatter", raises=AssertionError, strict=True
+    )
+}
+
 
 @pytest.mark.exhaustive
 @pytest.mark.every_triton
-@pytest.mark.parametrize("workload", select(), ids=lambda workload: workload.name)
+@pytest.mark.parametrize(
+    "workload", [pytest.param(each, id=each.name, marks=KNOWN_CLIFFS.get(each.name, ())) for each in select()]
+)
 def test_no_built_in_workload_is_on_a_cliff(workload):
     usage = cliffs.measure_workload(workload)
     assert usage.kernels
-    assert usage.small or not usage.cliffs, usage
+    assert not usage.cliffs, usage
 
 
 def test_a_plain_copy_takes_a_wavefront_a_line():
