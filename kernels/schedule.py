@@ -32,6 +32,7 @@ class Setting(NamedTuple):
 
     warps: int = 4
     doublings: int = 0  # of each thread's share of a block; negative for halvings
+    order: int = 0  # in which programs take blocks: 0 follows the target, 1 the source, and 2 takes square patches
 
     @property
     def threads(self) -> int:
@@ -43,7 +44,10 @@ class Setting(NamedTuple):
 
 
 DEFAULT_SETTING = Setting()
-SETTINGS = (DEFAULT_SETTING, Setting(4, -1), Setting(4, 1), Setting(8, -1), Setting(8, 0))
+ORDERS = (0, 1, 2)
+BLOCK_SIZES = (DEFAULT_SETTING, Setting(4, -1), Setting(4, 1), Setting(8, -1), Setting(8, 0))
+# What the tuner tries. A walk with only one order gets the default's very launch under the others.
+SETTINGS = (*BLOCK_SIZES, *(Setting(order=order) for order in ORDERS[1:]))
 
 
 class Pattern(ABC):

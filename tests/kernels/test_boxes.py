@@ -16,7 +16,7 @@ from tests.marks import matrix
 from tests.ptx import cliffs, sass
 from tritensor.kernels import patterns
 from tritensor.kernels.patterns import boxes, general
-from tritensor.kernels.schedule import SETTINGS
+from tritensor.kernels.schedule import BLOCK_SIZES
 from tritensor.perf.random_layouts import random_layouts
 from tritensor.perf.workloads import select
 
@@ -75,7 +75,7 @@ def test_every_task(path, only_boxes, name, task):
 @large
 @on_kernels
 @pytest.mark.parametrize(
-    ("setting", "index_bits"), list(zip(SETTINGS, (64, 32, 32, 64, 32), strict=True)), indirect=["index_bits"]
+    ("setting", "index_bits"), list(zip(BLOCK_SIZES, (64, 32, 32, 64, 32), strict=True)), indirect=["index_bits"]
 )
 def test_every_setting_and_wide_offsets(path, only_boxes, setting, index_bits):
     with with_setting(path, setting):

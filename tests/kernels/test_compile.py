@@ -13,7 +13,7 @@ from tests.kernels.cases import CASES, LONG_PLANES, ONE_OF_EACH_PATTERN, SWAPS, 
 from tests.ptx import sass
 from tritensor._triton import report
 from tritensor.kernels import schedule
-from tritensor.kernels.schedule import SETTINGS
+from tritensor.kernels.schedule import BLOCK_SIZES
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])]
 
@@ -86,7 +86,7 @@ def test_scale_and_bias_are_not_fused_into_one_rounding(target):
     assert not re.search(r"fma\.rn\.f32|v_(pk_)?fmac?_f32", code.get("ptx") or code["amdgcn"])
 
 
-@pytest.mark.parametrize("setting", SETTINGS[1:], ids=str)
+@pytest.mark.parametrize("setting", BLOCK_SIZES[1:], ids=str)
 def test_tunable_settings(setting, target, monkeypatch):
     monkeypatch.setattr(report, "DEFAULT_SETTING", setting)
     monkeypatch.setattr(schedule, "_LARGE_TRAFFIC", 0)

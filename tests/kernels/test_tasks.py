@@ -11,7 +11,7 @@ from tests.helpers import assert_same_bits, np_dtype, random_bits, with_setting
 from tests.kernels.cases import CASES, LONG_PLANES, ONE_OF_EACH_PATTERN, SWAPS, on_path
 from tests.kernels.watching import byte_addresses, slot_types, watching
 from tests.marks import matrix
-from tritensor.kernels.schedule import SETTINGS
+from tritensor.kernels.schedule import BLOCK_SIZES
 
 
 def copy(path, source, dtype, scale=None, bias=None, samples=None):
@@ -103,7 +103,7 @@ def test_each_pattern_and_each_task_as_compiled_code(path, name, task):
 
 
 @pytest.mark.parametrize("path", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize("setting", matrix(SETTINGS, quick=SETTINGS[-1:]), ids=str)
+@pytest.mark.parametrize("setting", matrix(BLOCK_SIZES, quick=BLOCK_SIZES[-1:]), ids=str)
 @pytest.mark.parametrize("task", TASKS)
 def test_every_pattern_at_every_setting(path, task, setting):
     with with_setting(path, setting), watching() as seen:
@@ -151,7 +151,7 @@ def patterns_in(seen):
 
 
 @pytest.mark.every_triton
-@pytest.mark.parametrize("setting", matrix(SETTINGS, quick=SETTINGS[:1]), ids=str)
+@pytest.mark.parametrize("setting", matrix(BLOCK_SIZES, quick=BLOCK_SIZES[:1]), ids=str)
 @pytest.mark.parametrize("pattern", SWAPS)
 def test_a_swap_writes_each_byte_at_most_once(path, size_class, index_bits, pattern, setting):
     shape, dtype, dims = SWAPS[pattern]

@@ -86,7 +86,7 @@ def test_the_winner_serves_its_card_and_pattern(monkeypatch):
 
 def test_a_fast_but_wrong_setting_is_rejected(monkeypatch):
     (record,) = rehearse(monkeypatch, {Setting(8, 0): 0.1, Setting(4, 1): 0.9}, broken=Setting(8, 0))
-    assert record["rejected"] == ["Setting(warps=8, doublings=0): wrong result"]
+    assert record["rejected"] == ["Setting(warps=8, doublings=0, order=0): wrong result"]
     assert setting_now() == Setting(4, 1)
 
 
@@ -107,7 +107,7 @@ def test_a_workload_votes_by_its_time(monkeypatch):
 def test_torch_races_the_winner(monkeypatch, file, torch_seconds, lost):
     (record,) = rehearse(monkeypatch, {Setting(8, 0): 0.5, "torch": torch_seconds})
     assert (record["vs_torch"], record["lost_to_torch"]) == (torch_seconds / 0.5, lost)
-    assert (json.loads(file.read_text())["version"], *tuning_file.read(file).values()) == (2, ((8, 0), lost))
+    assert (json.loads(file.read_text())["version"], *tuning_file.read(file).values()) == (2, ((8, 0, 0), lost))
 
 
 def test_a_wrong_default_is_a_failure(monkeypatch, file):

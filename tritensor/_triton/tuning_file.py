@@ -39,6 +39,7 @@ class _Entry(_Fields):
     pattern: str
     warps: Literal[4, 8]
     doublings: Literal[-1, 0, 1]
+    order: Literal[0, 1, 2] = 0
     lost_to_torch: StrictBool = False  # since version 2
 
 
@@ -69,7 +70,9 @@ def read(path: Path) -> dict[Key, Tuned]:
     rows = _checked(_File, content, path).entries
     entries = (_checked(_Entry, row, path, "entries", place) for place, row in enumerate(rows))
     return {
-        (entry.card, entry.triton, entry.pattern): Tuned(Setting(entry.warps, entry.doublings), entry.lost_to_torch)
+        (entry.card, entry.triton, entry.pattern): Tuned(
+            Setting(entry.warps, entry.doublings, entry.order), entry.lost_to_torch
+        )
         for entry in entries
     }
 
