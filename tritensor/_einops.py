@@ -1,8 +1,10 @@
-"""Lets `einops.rearrange` and `einops.repeat` take a `Tensor`. einops finds a backend by its being a subclass."""
+"""Lets `rearrange`, `repeat` and `asnumpy` of einops take a `Tensor`. It finds a backend by its being a subclass."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from einops._backends import AbstractBackend
+from numpy.typing import NDArray
 
 from tritensor._moves.join import cat, stack
 from tritensor._tensor import Tensor
@@ -15,6 +17,10 @@ class Backend(AbstractBackend):
 
     def is_appropriate_type(self, tensor: object) -> bool:
         return isinstance(tensor, Tensor)
+
+    def to_numpy(self, x: Tensor) -> NDArray[Any]:
+        """For `einops.asnumpy`: a view of host memory, and a copy of a GPU's."""
+        return x.to("cpu").numpy()
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return x.permute(axes)

@@ -278,6 +278,7 @@ class Tensor:
                     "and cannot grow; resize a clone()"
                 )
             larger = OwnedStorage(needed, storage.device)
+            _leave_unwritten(larger.owner)
             assign(
                 *(
                     Operand.at(s.address(), (held,), (1,), ELEMENTS["uint8"], s.device, s.owner)
@@ -395,9 +396,12 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            raise BufferError(f"cannot export memory on {self.device!r} to DLPack device {dl_device}; call to() first")
-        return exports.to_capsule((self.clone() if copy else self)._operand(), stream, max_version)
+        if dl_device is None or tuple(dl_device) == self.__dlpack_device__():
+            return exports.to_capsule((self.clone() if copy else self)._operand(), stream, max_version)
+        device = dlpack.device_to_copy_to(*dl_device)
+        if copy is False:
+            raise BufferError(f"memory on {self.device!r} reaches {device!r} only as a copy; leave out copy=False")
+        return exports.to_capsule(self.to(device, copy=True)._operand(), stream, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return exports.dlpack_device(self.device)
@@ -478,7 +482,9 @@ def empty(
     """
     sizes = as_ints(shape, "shape")
     strides = formats.format_strides(sizes, formats.as_format(memory_format))
-    return Tensor._new(form_of(sizes, strides, as_element(dtype), devices.as_device(device)))
+    result = Tensor._new(form_of(sizes, strides, as_element(dtype), devices.as_device(device)))
+    _leave_unwritten(result._storage.owner)
+    return result
 
 
 @untraced
@@ -492,7 +498,14 @@ def empty_like(x: Kind, *, dtype: DType | None = None, memory_format: MemoryForm
     like = kinds.describe(x, allow_recorded=True).form
     element = like.element.plain if dtype is None else as_element(dtype)
     form = _dense_form(like, element, formats.as_format(memory_format), like.device)
-    return kinds.kind_of(type(x)).allocate(form, x)[0]  # type: ignore[no-any-return]
+    result, operand = kinds.kind_of(type(x)).allocate(form, x)
+    _leave_unwritten(operand.owner)
+    return result  # type: ignore[no-any-return]
+
+
+def _leave_unwritten(owner: object) -> None:
+    if kinds.is_torch(owner):
+        kinds.torch_tensors().fill_as_empty(owner)
 
 
 def _dense_form(like: Form, element: Element, memory_format: str, device: str) -> Form:

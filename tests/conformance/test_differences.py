@@ -77,6 +77,12 @@ def test_equal_of_float8():
     assert tt.equal(x, x.to(torch.float8_e5m2))
 
 
+def test_nan_in_an_alias(device):
+    x = torch.tensor([1, torch.nan], device=device)
+    assert (torch.equal(x, x), torch.equal(x, x.clone())) == (device == "cuda", False)
+    assert (tt.equal(x, x), tt.equal(x, x, equal_nan=True)) == (False, True)
+
+
 def test_overlapping_copies():
     theirs, ours = both(4)
     with pytest.raises(RuntimeError, match="single memory location"):

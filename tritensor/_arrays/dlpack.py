@@ -105,6 +105,16 @@ def export(operand: Operand, device: tuple[int, int], max_version: tuple[int, in
     return capsule
 
 
+def device_to_copy_to(device_type: int, index: int) -> str:
+    """The one that a consumer asks for. tritensor allocates neither pinned nor managed memory."""
+    if device_type not in (HOST, CUDA, ROCM):
+        raise BufferError(f"cannot export to DLPack device type {device_type}; ask for host, CUDA or ROCm memory")
+    try:
+        return _device_name(device_type, index)
+    except ValueError as error:
+        raise BufferError(f"cannot export to DLPack device {(int(device_type), index)}: {error}") from None
+
+
 def _open(capsule: Any) -> tuple[_Tensor, int]:
     if _is_named(capsule, b"dltensor"):
         return _Tensor.from_address(_pointer(capsule, b"dltensor")), 0

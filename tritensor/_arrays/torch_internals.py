@@ -22,6 +22,9 @@ SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 # Also true in a frame that Dynamo has skipped, because it would still trace the frames below.
 dynamo_is_watching = get_eval_frame_callback
 
+# As `torch.are_deterministic_algorithms_enabled`, less a Python frame for every new result.
+is_deterministic = torch._C._get_deterministic_algorithms
+
 _has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)
 _PLAIN = torch.Tensor, torch.nn.Parameter
 # Subclasses with which torch itself stands in for a plain tensor.

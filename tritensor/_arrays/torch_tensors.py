@@ -1,12 +1,13 @@
 """torch tensors as operands."""
 
 from functools import lru_cache
+from math import prod
 
 import torch
 
 from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.operand import NoMemory, Operand
-from tritensor._arrays.torch_internals import is_recorded
+from tritensor._arrays.torch_internals import is_deterministic, is_recorded
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS, WITH_LAZY_BITS, Element
 from tritensor._plan.forms import CACHE_SIZE, CPU, VECTOR_BYTES, Form, form_of
@@ -34,8 +35,30 @@ def describe(tensor: torch.Tensor) -> Operand:
 
 
 def allocate(form: Form, like: torch.Tensor) -> tuple[torch.Tensor, Operand]:
-    tensor = like.new_empty_strided(form.shape, form.strides, dtype=TORCH_DTYPES[form.element.name])
+    tensor = new_tensor(like, form.shape, form.strides, TORCH_DTYPES[form.element.name])
     return tensor, Operand(form, tensor.data_ptr(), tensor)
+
+
+def new_tensor(like: torch.Tensor, shape: Ints, strides: Ints, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """As `like.new_empty_strided`, for a dense result that is about to be written in full.
+
+    In deterministic mode torch fills each new tensor, which is a second pass. It fills no bare storage. Switching
+    the fill off for a moment would switch it off for other threads too.
+    """
+    if is_deterministic():
+        tensor = like.new_empty(0, dtype=dtype)
+        storage = torch.UntypedStorage(prod(shape) * tensor.element_size(), device=tensor.device)
+        return tensor.set_(storage, 0, shape, strides)
+    if dtype is None:
+        # torch takes a fifth longer over a call with a keyword.
+        return like.new_empty_strided(shape, strides)
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def fill_as_empty(tensor: torch.Tensor) -> None:
+    """For new memory that reaches the user unwritten: deterministic mode promises what `torch.empty` holds."""
+    if is_deterministic():
+        tensor.copy_(tensor.new_empty(()))
 
 
 @lru_cache(CACHE_SIZE)
