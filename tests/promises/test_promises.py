@@ -90,7 +90,7 @@ def test_tuning_again_keeps_every_entry(tuning_path):
     tuning_file.add(tuning_path, {("another card", "3.9.0", "copy rows items=4>4 aligned=16>16"): Tuned(Setting(4, 1))})
     after = json.loads(tuning_path.read_text())["entries"]
     kept = [entry for entry in after if entry["card"] != "another card"]
-    assert kept == [entry | {"lost_to_torch": False} for entry in before]
+    assert kept == [entry | {"order": 0, "lost_to_torch": False} for entry in before]
 
 
 @pytest.mark.parametrize(
