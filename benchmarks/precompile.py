@@ -26,7 +26,7 @@ def compile_workload(workload: Workload, every_setting: bool) -> int:
     """Gives the number of launches that are now ready."""
     on_gpu, ready = has_gpu(), 0
     card = internals.active_driver().get_current_target() if on_gpu else targets.named_target(targets.DEFAULT_TARGET)
-    for plan in plans_of(workload):
+    for plan in plans_of(workload.case()):
         for setting in SETTINGS if every_setting and tuning.pattern_of(plan) else [DEFAULT_SETTING]:
             for launch in launches_for(plan, targets.has_native_float8(card), setting):
                 compiled, ready = targets.compiled_for(launch.variant, card), ready + 1

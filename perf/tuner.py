@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tritensor._arrays.devices import gpu_index, has_gpu
 from tritensor._executor import DryExecutor, Executor
@@ -13,12 +13,16 @@ from tritensor._selection import using
 from tritensor._triton import tuning
 from tritensor._triton.tuned import Tuned
 from tritensor.kernels.schedule import DEFAULT_SETTING, SETTINGS, Setting
+from tritensor.perf.cases import Case
 from tritensor.perf.clocks import Call, Timing, time_calls
 from tritensor.perf.machines import Machine, machine_for
 from tritensor.perf.peers import peer_call
 from tritensor.perf.schema import Workload
 from tritensor.perf.sweeping import Record, describe_failure
 from tritensor.perf.workloads import Source, select
+
+if TYPE_CHECKING:
+    from tritensor._triton.launch import Launch
 
 # The share of a time that counts as noise, however steady its samples were.
 _LEAST_NOISE = 0.01
@@ -33,6 +37,7 @@ class Race(NamedTuple):
 
     ours: dict[Setting, Timing]  # of each setting that gave the right result
     torch: Timing | None  # None where torch cannot run it
+    is_one_launch: bool  # so that its time is that of its pattern's kernel
 
 
 def tune(
@@ -63,59 +68,69 @@ def tune_on(machine: Machine, workloads: list[Workload], progress: Callable[[], 
     path = tuning.tuning_path()
     # Finds a damaged or unwritable file now, not after minutes of timing.
     tuning_file.add(path, {})
+    earlier = tuning_file.read(path)
     outcomes: list[tuple[Record, Race | None]] = []
     races: dict[str, list[Race]] = defaultdict(list)
+    verdicts: dict[str, Tuned] = {}
     for workload in workloads:
         record: Record = {"name": workload.name, "pattern": None, "rejected": [], "error": None}
         try:
             with machine.current():
-                record["pattern"] = pattern = _pattern_of(workload)
-                race = _race(workload, machine, record["rejected"]) if pattern else None
+                plans = tunable_plans(workload)
+                record["pattern"] = pattern = _pattern_of(plans)
+                race = _race(workload, plans, machine, record["rejected"]) if pattern else None
         except Exception as error:
             record["error"], race = describe_failure(error), None
         if race and pattern:
             races[pattern].append(race)
+            key = tuning.key_of(pattern, gpu_index(machine.device))
+            verdicts[pattern] = _verdict(races[pattern], earlier.get(key))
             # Stored as we go, so that a run that is cut short keeps what it found.
-            tuning_file.add(path, {tuning.key_of(pattern, gpu_index(machine.device)): _verdict(races[pattern])})
+            tuning_file.add(path, {key: verdicts[pattern]})
             gpu.forget_launches()
         outcomes.append((record, race))
         progress()
 
     blank = dict.fromkeys([*Setting._fields, "vs_default", "vs_torch", "lost_to_torch"])
-    return [record | (_figures(race, races[record["pattern"]]) if race else blank) for record, race in outcomes]
+    return [record | (_figures(race, verdicts[record["pattern"]]) if race else blank) for record, race in outcomes]
 
 
-def _figures(race: Race, of_its_pattern: list[Race]) -> Record:
-    setting, lost_to_torch = _verdict(of_its_pattern)
-    seconds = race.ours[setting].seconds
-    return setting._asdict() | {
+def _figures(race: Race, verdict: Tuned) -> Record:
+    seconds = race.ours[verdict.setting].seconds
+    return verdict.setting._asdict() | {
         "vs_default": race.ours[DEFAULT_SETTING].seconds / seconds,
         "vs_torch": race.torch and race.torch.seconds / seconds,
-        "lost_to_torch": lost_to_torch,
+        "lost_to_torch": verdict.lost_to_torch,
     }
 
 
-def plans_of(workload: Workload) -> list[Plan]:
-    function, arguments, options = workload.case().dry_call()
+def plans_of(case: Case) -> list[Plan]:
+    function, arguments, options = case.dry_call()
     with using(dry := DryExecutor(), dry):
         function(*arguments, **options)
     return dry.plans
 
 
-def _pattern_of(workload: Workload) -> str | None:
+def tunable_plans(workload: Workload) -> list[Plan]:
     # A comparison that stops at once has nothing to tune.
-    plans = [] if workload.op == "unequal" else plans_of(workload)
+    return [] if workload.op == "unequal" else plans_of(workload.case())
+
+
+def _pattern_of(plans: list[Plan]) -> str | None:
     return tuning.pattern_of(max(plans, key=lambda plan: plan.traffic)) if plans else None
 
 
-def _race(workload: Workload, machine: Machine, rejected: list[str]) -> Race:
+def _race(workload: Workload, plans: list[Plan], machine: Machine, rejected: list[str]) -> Race:
     from tritensor._triton.gpu import GpuExecutor
 
     trial = machine.trial(workload.case())
-    calls = {}
+    usual, calls, same_as_default = _launches(plans, DEFAULT_SETTING), {}, []
     for setting in SETTINGS:
         try:
-            if _under(GpuExecutor(setting), trial.check):
+            if setting != DEFAULT_SETTING and _launches(plans, setting) == usual:
+                # Timing it again would take time, and could only find noise.
+                same_as_default.append(setting)
+            elif _under(GpuExecutor(setting), trial.check):
                 calls[setting] = partial(_under, GpuExecutor(setting), trial.ours())
             else:
                 rejected.append(f"{setting}: wrong result")
@@ -129,7 +144,15 @@ def _race(workload: Workload, machine: Machine, rejected: list[str]) -> Race:
             rival()
             rivals.append(rival)
     timings = time_calls([*calls.values(), *rivals], machine.clock)
-    return Race(dict(zip(calls, timings, strict=False)), timings[-1] if rivals else None)
+    ours = dict(zip(calls, timings, strict=False))
+    ours |= dict.fromkeys(same_as_default, ours[DEFAULT_SETTING])
+    return Race(ours, timings[-1] if rivals else None, is_one_launch=len(usual) == 1)
+
+
+def _launches(plans: list[Plan], setting: Setting) -> list["Launch"]:
+    from tritensor._triton.launch import launches_for
+
+    return [launch for plan in plans for launch in launches_for(plan, True, setting)]
 
 
 def _under(executor: Executor, call: Call) -> object:
@@ -137,16 +160,24 @@ def _under(executor: Executor, call: Call) -> object:
         return call()
 
 
-def _verdict(races: list[Race]) -> Tuned:
-    """The setting with the least time over all of a pattern's workloads, so that each votes by how long it takes."""
+def _verdict(races: list[Race], earlier: Tuned | None) -> Tuned:
+    """A lost pattern is off for every layout. So one workload that keeps up with torch saves it, in any run."""
+    winner = _fastest_setting(races)
+    losses = [_beats(race.torch, race.ours[winner]) for race in races if race.torch and race.is_one_launch]
+    if earlier:
+        losses.append(earlier.lost_to_torch)
+    return Tuned(winner, lost_to_torch=bool(losses) and all(losses))
+
+
+def _fastest_setting(races: list[Race]) -> Setting:
+    """By the time of all of a pattern's workloads together, so that each votes by how long it takes."""
     totals = {
         setting: _total([race.ours[setting] for race in races])
         for setting in SETTINGS
         if all(setting in race.ours for race in races)
     }
     better = [setting for setting in totals if _beats(totals[setting], totals[DEFAULT_SETTING])]
-    winner = min(better, key=totals.__getitem__, default=DEFAULT_SETTING)
-    return Tuned(winner, any(race.torch and _beats(race.torch, race.ours[winner]) for race in races))
+    return min(better, key=totals.__getitem__, default=DEFAULT_SETTING)
 
 
 def _total(timings: list[Timing]) -> Timing:

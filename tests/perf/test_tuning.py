@@ -107,7 +107,39 @@ def test_a_workload_votes_by_its_time(monkeypatch):
 def test_torch_races_the_winner(monkeypatch, file, torch_seconds, lost):
     (record,) = rehearse(monkeypatch, {Setting(8, 0): 0.5, "torch": torch_seconds})
     assert (record["vs_torch"], record["lost_to_torch"]) == (torch_seconds / 0.5, lost)
-    assert (json.loads(file.read_text())["version"], *tuning_file.read(file).values()) == (2, ((8, 0, 0), lost))
+    assert (json.loads(file.read_text())["version"], *tuning_file.read(file).values()) == (3, ((8, 0, 0), lost))
+
+
+LOSS, WIN = {"torch": 0.001}, {"torch": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("runs", "lost"),
+    [
+        ([[LOSS, WIN]], False),
+        ([[WIN, LOSS]], False),
+        ([[LOSS, LOSS]], True),
+        ([[WIN], [LOSS]], False),
+        ([[LOSS], [WIN]], False),
+        ([[LOSS], [LOSS]], True),
+    ],
+)
+def test_one_workloads_loss_does_not_switch_off_others(monkeypatch, runs, lost):
+    for scripts in runs:
+        records = rehearse(monkeypatch, scripts, [ROW | {"shape": [8, 256]}] * len(scripts))
+    assert {record["lost_to_torch"] for record in records} == {tuning.tuned_for(PATTERN, 0).lost_to_torch} == {lost}
+
+
+def test_a_join_of_several_launches_is_no_verdict_on_its_pattern(monkeypatch):
+    stack = {"name": "many", "op": "stack", "dtype": "float32", "inputs": [{"shape": [32], "count": 40}]}
+    monkeypatch.setattr(tuner, "SETTINGS", [DEFAULT_SETTING])
+    (record,) = rehearse(monkeypatch, LOSS, [stack])
+    assert (record["vs_torch"], record["lost_to_torch"]) == (0.001, False)
+
+
+def test_an_order_that_changes_no_launch_cannot_win(monkeypatch):
+    rehearse(monkeypatch, {Setting(order=1): 0.1}, broken=Setting(order=2))
+    assert setting_now() == DEFAULT_SETTING
 
 
 def test_a_wrong_default_is_a_failure(monkeypatch, file):
@@ -142,7 +174,8 @@ def test_another_tritons_entries_are_kept_but_not_used(monkeypatch, file):
         (FORMAT_1[:60], "damaged"),
         ("[]", "damaged"),
         (FORMAT_1.replace('"warps": 8', '"warps": 3'), "entries.0.warps"),
-        ('{"version": 3, "settings": {}}', "version 3"),
+        (FORMAT_1.replace('"warps": 8', '"order": 3, "warps": 8'), "entries.0.order"),
+        ('{"version": 4, "settings": {}}', "version 4"),
     ],
 )
 def test_an_unusable_file_warns_once_and_is_left_alone(monkeypatch, file, text, message):
@@ -198,5 +231,5 @@ def test_tuning_on_the_gpu(file):
     assert (record["error"], record["rejected"], list(tuning_file.read(file).values())) == (
         None,
         [],
-        [((record["warps"], record["doublings"]), record["lost_to_torch"])],
+        [((record["warps"], record["doublings"], record["order"]), record["lost_to_torch"])],
     )

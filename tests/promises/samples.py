@@ -1,6 +1,6 @@
-"""What a release is asked to store, and how its interface is written down. It runs under any release.
+"""What a release is asked to store, and how its interface is written down. It runs under the latest release.
 
-    cd RELEASE && PYTHONPATH=. python CHECKOUT/tests/promises/samples.py CHECKOUT/tests/promises/COMMIT
+    cd RELEASE && PYTHONPATH=$PWD python CHECKOUT/tests/promises/samples.py CHECKOUT/tests/promises/COMMIT
 
 The files of a release are written once, by that release, and never edited.
 """
@@ -11,11 +11,13 @@ import json
 import pickle
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import torch
+from click.testing import CliRunner
 
 import tritensor as tt
 from tritensor import perf
@@ -64,7 +66,33 @@ WORKLOADS = [
         {"name": op, "op": op, "shape": [8, 16], "dtype": "float32", "views": [["flip", [1]]]}
         for op in ("flip_", "equal", "unequal", "compare", "fingerprint")
     ),
+    {"name": "strided", "shape": [4, 6], "dtype": "int16", "strides": [-8, 1], "out_strides": [1, 5], "out_offset": 3},
+    {"name": "terms", "shape": [4, 6], "dtype": "float32", "flip": [1], "lengths": True, "scale": [1], "bias": []},
+    {
+        "name": "cat",
+        "op": "cat",
+        "dtype": "int8",
+        "dim": 1,
+        "inputs": [{"shape": [4, 2], "count": 2}, {"shape": [4, 3]}],
+    },
+    {"name": "stack", "op": "stack", "dtype": "float32", "inputs": [{"shape": [4], "dtype": "float16", "count": 3}]},
+    {"name": "roll", "op": "roll", "shape": [2, 3, 4], "dtype": "uint8", "shifts": [1, -2], "dims": [0, [1, 2]]},
+    {"name": "crop", "op": "crop", "shape": [3, 9, 9], "dtype": "uint8", "size": [4, 5], "starts": "random"},
 ]
+EXPLAINED = "transpose_float32", "swap_halves_by_cat"
+
+
+def diff_json(folder):
+    """Of two checkpoints that differ in every way that the format names."""
+    same = {"same": _COUNT, "close": np.float32([1, 2])}
+    np.savez(folder / "a.npz", **same, values=_COUNT, nan=[np.nan], shape=[1], dtype=[1], extra=[1])
+    np.savez(folder / "b.npz", **same, values=_COUNT % 20, nan=[0.0], shape=[1, 2], dtype=[1.0], lost=[1])
+    printed = CliRunner().invoke(main, ["diff", f"{folder}/a.npz", f"{folder}/b.npz", "--json"]).stdout
+    return printed.replace(f"{folder}/", "")
+
+
+def explain_json():
+    return CliRunner().invoke(main, ["explain", *EXPLAINED, "--target=sm_90", "--json"]).stdout
 
 
 def interface():
@@ -102,6 +130,34 @@ def _flags(command):
             yield flag, facts | {"choices": list(getattr(each.type, "choices", ()))}
 
 
+def write_tuning(path):
+    """8 warps for the pattern of every large workload, and every other one lost to torch."""
+    import triton
+
+    from tritensor._executor import DryExecutor
+    from tritensor._selection import using
+    from tritensor._triton import tuning, tuning_file
+    from tritensor._triton.tuned import Tuned
+    from tritensor.kernels.schedule import Setting
+    from tritensor.perf.workloads import select
+
+    with using(dry := DryExecutor(), dry):
+        for function, arguments, options in (workload.case().dry_call() for workload in select()):
+            function(*arguments, **options)
+    patterns = set(map(tuning.pattern_of, dry.plans)) - {None}
+    keys = [("NVIDIA H100 80GB HBM3", triton.__version__, pattern) for pattern in sorted(patterns)]
+    tuning_file.add(path, {key: Tuned(Setting(8, 0), bool(place % 2)) for place, key in enumerate(keys)})
+    Path(f"{path}.lock").unlink(missing_ok=True)
+
+
+def write_recording(path):
+    script = "import torch; x = torch.ones(512, 1024); x.T.contiguous(); torch.cat([x, x], 1); x.flip(0).roll(3, 1)"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.py").write_text(script)
+        command = sys.executable, "-m", "tritensor", "record", "-o", path.absolute(), "train.py"
+        subprocess.run(command, cwd=folder, check=True)
+
+
 def write(folder):
     from tritensor.perf.workloads import select
 
@@ -110,11 +166,17 @@ def write(folder):
 
     tensors = {name: tt.wrap(array) for name, array in ARRAYS.items()}
     report = tt.compare_state({"w": _COUNT, "extra": 1}, {"w": _COUNT % 20, "lost": 2})
+    folder.mkdir()
     (folder / "tensors.pickle").write_bytes(pickle.dumps(tensors))
     (folder / "report.pickle").write_bytes(pickle.dumps(report))
     dump("interface.json", interface())
     dump("fingerprints.json", {name: tt.fingerprint(state) for name, state in STATES.items()})
-    dump("workloads.json", {"version": 1, "workloads": [each.model_dump() for each in select(WORKLOADS)]})
+    dump("workloads.json", {"version": 2, "workloads": WORKLOADS})
+    write_recording(folder / "recording.json")
+    write_tuning(folder / "tuning.json")
+    with tempfile.TemporaryDirectory() as checkpoints:
+        (folder / "diff.json").write_text(diff_json(Path(checkpoints)))
+    (folder / "explain.json").write_text(explain_json())
     dump("built_in.json", {each.name: each.group for each in select()})
     outputs = "--json", folder / "results.json", "--csv", folder / "results.csv"
     command = sys.executable, "-m", "tritensor.perf", "bench", "--peer=copy", "--peer=numpy", "--device=cpu"

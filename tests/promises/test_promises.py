@@ -21,15 +21,29 @@ from tritensor.kernels.schedule import Setting
 from tritensor.perf.cli import main
 from tritensor.perf.workloads import select
 
-RELEASE = Path(__file__).parent / "785db7b"
+FIRST, SECOND = (Path(__file__).parent / commit for commit in ("785db7b", "f904326"))
 
 
-def stored(name):
-    return json.loads((RELEASE / name).read_text())
+@pytest.fixture(params=[FIRST, SECOND], ids=lambda folder: folder.name)
+def release(request):
+    return request.param
 
 
-def test_pickled_tensors():
-    tensors = pickle.loads((RELEASE / "tensors.pickle").read_bytes())
+def stored(path):
+    return json.loads(path.read_text())
+
+
+def as_much_as(old, new):
+    """`new`, less the keys that `old` lacks."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: as_much_as(value, new[key]) for key, value in old.items()}
+    if isinstance(old, list) and isinstance(new, list):
+        return [as_much_as(*pair) for pair in zip(old, new, strict=True)]
+    return new
+
+
+def test_pickled_tensors(release):
+    tensors = pickle.loads((release / "tensors.pickle").read_bytes())
     assert tensors.keys() == samples.ARRAYS.keys()
     for name, tensor in tensors.items():
         assert type(tensor) is tt.Tensor
@@ -37,48 +51,77 @@ def test_pickled_tensors():
     assert tensors["turned"].stride() == (1, 12, 4)
 
 
-def test_a_pickled_report():
-    report = pickle.loads((RELEASE / "report.pickle").read_bytes())
+def test_a_pickled_report(release):
+    report = pickle.loads((release / "report.pickle").read_bytes())
     assert (report.differences, report.missing, report.unexpected) == ({"w": "values"}, ["lost"], ["extra"])
     assert report.comparisons == {"w": tt.Comparison(4, (1, 2, 0), 20.0, float("inf"), 24)}
     assert "lost" in str(report)
 
 
-def test_fingerprints():
-    assert {name: tt.fingerprint(state) for name, state in samples.STATES.items()} == stored("fingerprints.json")
+def test_fingerprints(release):
+    assert {name: tt.fingerprint(state) for name, state in samples.STATES.items()} == stored(
+        release / "fingerprints.json"
+    )
 
 
-def test_a_workload_file():
-    rows = stored("workloads.json")["workloads"]
-    for workload, row in zip(select(RELEASE / "workloads.json"), rows, strict=True):
-        assert {field: getattr(workload, field) for field in row} == row
+@pytest.mark.parametrize("file", [FIRST / "workloads.json", SECOND / "workloads.json", SECOND / "recording.json"])
+def test_a_workload_file(file):
+    rows = stored(file)["workloads"]
+    for row in rows:
+        if "dims" in row:
+            # A lone dim is read as an axis of one dim.
+            row["dims"] = [[axis] if isinstance(axis, int) else axis for axis in row["dims"]]
+    assert as_much_as(rows, [workload.model_dump(mode="json") for workload in select(file)]) == rows
 
 
-def test_built_in_workloads_keep_their_names_and_groups():
-    assert stored("built_in.json").items() <= {each.name: each.group for each in select()}.items()
+def test_the_json_of_diff(tmp_path):
+    old, new = stored(SECOND / "diff.json"), json.loads(samples.diff_json(tmp_path))
+    for leaf in old["leaves"]:
+        # It is for people, and may be reworded.
+        del leaf["detail"]
+    assert as_much_as(old, new) == old
+    assert all("detail" in leaf for leaf in new["leaves"])
 
 
-def test_results_keep_their_fields(tmp_path):
+def test_the_json_of_explain():
+    """Its figures follow the kernels. Its keys and their types stay."""
+    old, new = stored(SECOND / "explain.json"), json.loads(samples.explain_json())
+    assert new["version"] == old["version"]
+    for was, now in zip(old["records"], new["records"], strict=True):
+        assert all(now[key] == was[key] for key in was.keys() - {"launches", "report"})
+        assert type(now["report"]) is str
+        (old_launch,), (new_launch,) = was["launches"], now["launches"]
+        assert all(type(new_launch[key]) is type(value) for key, value in old_launch.items())
+
+
+def test_built_in_workloads_keep_their_names_and_groups(release):
+    assert stored(release / "built_in.json").items() <= {each.name: each.group for each in select()}.items()
+
+
+def test_results_keep_their_fields(release, tmp_path):
     options = "--peer=copy", "--peer=numpy", "--device=cpu", f"--json={tmp_path}/r.json", f"--csv={tmp_path}/r.csv"
-    result = CliRunner().invoke(main, ["bench", str(RELEASE / "workloads.json"), *options])
+    result = CliRunner().invoke(main, ["bench", str(release / "workloads.json"), *options])
     assert result.exit_code == 0, result.output
 
-    old, new = stored("results.json"), json.loads((tmp_path / "r.json").read_text())
+    old, new = stored(release / "results.json"), json.loads((tmp_path / "r.json").read_text())
     assert (new["version"], old["machine"].keys() - new["machine"].keys()) == (old["version"], set())
     for was, now in zip(old["records"], new["records"], strict=True):
         for key, value in was.items():
             measured = isinstance(value, float) or key.endswith("peak_bytes")
             assert type(now[key]) is type(value) if measured else now[key] == value, key
-    files = RELEASE / "results.csv", tmp_path / "r.csv"
+    files = release / "results.csv", tmp_path / "r.csv"
     old_columns, new_columns = (next(csv.reader(file.read_text().splitlines())) for file in files)
     assert set(old_columns) <= set(new_columns)
 
 
 @pytest.fixture
-def tuning_path(tmp_path, monkeypatch):
+def tuning_path(release, tmp_path, monkeypatch):
     """The release's file, which gives 8 warps to all of its large workloads, as if for the Triton that is installed."""
     path = tmp_path / "tuning.json"
-    path.write_text((RELEASE / "tuning.json").read_text().replace("3.9.0", triton.__version__))
+    content = stored(release / "tuning.json")
+    for entry in content["entries"]:
+        entry["triton"] = triton.__version__
+    path.write_text(json.dumps(content))
     monkeypatch.setenv("TRITENSOR_TUNING_FILE", str(path))
     tuning.forget()
     yield path
@@ -86,11 +129,13 @@ def tuning_path(tmp_path, monkeypatch):
 
 
 def test_tuning_again_keeps_every_entry(tuning_path):
-    before = json.loads(tuning_path.read_text())["entries"]
-    tuning_file.add(tuning_path, {("another card", "3.9.0", "copy rows items=4>4 aligned=16>16"): Tuned(Setting(4, 1))})
-    after = json.loads(tuning_path.read_text())["entries"]
-    kept = [entry for entry in after if entry["card"] != "another card"]
-    assert kept == [entry | {"order": 0, "lost_to_torch": False} for entry in before]
+    before, key = stored(tuning_path), ("another card", "3.9.0", "copy tiles items=4>4 aligned=16>16")
+    tuning_file.add(tuning_path, {key: Tuned(Setting(4, 1, order=2))})
+    after = stored(tuning_path)
+    kept = [entry for entry in after["entries"] if entry["card"] != "another card"]
+    assert (before["version"] in (1, 2), after["version"]) == (True, 3)
+    assert kept == [{"order": 0, "lost_to_torch": False} | entry for entry in before["entries"]]
+    assert tuning_file.read(tuning_path)[key].setting.order == 2
 
 
 @pytest.mark.parametrize(
@@ -130,15 +175,15 @@ def test_what_counts_as_a_broken_call():
     assert broken_calls([x, out], [x, "size KEYWORD_ONLY"]) == [out, "size KEYWORD_ONLY"]
 
 
-def test_public_names_and_signatures():
-    old, new = stored("interface.json")["names"], samples.interface()["names"]
+def test_public_names_and_signatures(release):
+    old, new = stored(release / "interface.json")["names"], samples.interface()["names"]
     assert old.keys() - new.keys() == set()
     broken = {name: broken_calls(parameters, new[name]) for name, parameters in old.items() if parameters}
     assert {name: parameters for name, parameters in broken.items() if parameters} == {}
 
 
-def test_flags():
+def test_flags(release):
     new = samples.interface()["flags"]
-    for flag, facts in stored("interface.json")["flags"].items():
+    for flag, facts in stored(release / "interface.json")["flags"].items():
         assert set(facts["choices"]) <= set(new[flag]["choices"] or facts["choices"]), flag
         assert new[flag] | {"choices": []} == facts | {"choices": []}, flag

@@ -13,7 +13,7 @@ from tritensor._files import TooLarge, read_at_most, write_atomically
 from tritensor._triton.tuned import Key, Tuned
 from tritensor.kernels.schedule import Setting
 
-VERSION = 2
+VERSION = 3
 # Room for over 20,000 entries, where one card needs a few dozen.
 MOST_BYTES = 4 * 2**20
 
@@ -39,12 +39,16 @@ class _Entry(_Fields):
     pattern: str
     warps: Literal[4, 8]
     doublings: Literal[-1, 0, 1]
-    order: Literal[0, 1, 2] = 0
+    order: Literal[0, 1, 2] = 0  # since version 3
     lost_to_torch: StrictBool = False  # since version 2
+
+    @property
+    def tuned(self) -> Tuned:
+        return Tuned(Setting(self.warps, self.doublings, self.order), self.lost_to_torch)
 
 
 class _File(_Fields):
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     entries: list[Any]  # checked one by one, so that the first bad one ends the reading
 
 
@@ -69,12 +73,7 @@ def read(path: Path) -> dict[Key, Tuned]:
         )
     rows = _checked(_File, content, path).entries
     entries = (_checked(_Entry, row, path, "entries", place) for place, row in enumerate(rows))
-    return {
-        (entry.card, entry.triton, entry.pattern): Tuned(
-            Setting(entry.warps, entry.doublings, entry.order), entry.lost_to_torch
-        )
-        for entry in entries
-    }
+    return {(entry.card, entry.triton, entry.pattern): entry.tuned for entry in entries}
 
 
 def add(path: Path, found: Mapping[Key, Tuned]) -> None:
