@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rich.console import Console
 
 from tritensor._files import write_atomically
+from tritensor.perf.summary import closing_lines
 from tritensor.perf.tables import sweep_table
 
 # A step that prints without end must not make the archive too large to bring back.
@@ -51,6 +52,7 @@ class Report(NamedTuple):
                 for record in sweep["records"]:
                     if remark := record["error"] or record["note"]:
                         console.print(f"{record['name']}: {remark}")
+                console.print(*closing_lines(sweep["machine"], sweep["records"]), sep="\n")
             if "records" not in sweep or outcome.startswith("failed"):
                 console.print(*_end_of(log).decode(errors="replace").splitlines()[-_LAST_LINES:], sep="\n")
         return text.getvalue()

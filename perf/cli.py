@@ -12,7 +12,7 @@ import tritensor as tt
 from tritensor._files import is_stream, write_atomically
 from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
-from tritensor.perf import explaining, results, tables, tuner
+from tritensor.perf import explaining, results, summary, tables, tuner
 from tritensor.perf.diff.command import diff
 from tritensor.perf.machines import Machine, machine_for
 from tritensor.perf.peers import PEERS
@@ -127,17 +127,19 @@ def bench(
                     write(streams=False)
                     advance()
         finally:
-            if records:
-                show(tables.sweep_table(records))
-                # A stream cannot be rewritten, so it gets the records once.
-                write(streams=True)
             if any(record["peak_bytes"] is not None for record in records):
                 show(tables.memory_table(records))
+            if records:
+                show(tables.sweep_table(records))
+                _remark(records)
+                click.echo("\n".join(["", *summary.closing_lines(facts, records)]))
+                # A stream cannot be rewritten, so it gets the records once.
+                write(streams=True)
             if plots:
                 from tritensor.perf.plots import write_plots
 
                 write_plots(plots, facts, records)
-    _finish(records)
+    _exit_if_failed(records)
 
 
 @main.command()
@@ -160,7 +162,8 @@ def explain(workloads: tuple[str, ...], group: str, name: str, target: str | Non
         click.echo("\n\n".join(f"{record['name']}: {record['report'] or 'failed'}" for record in records))
     else:
         show(tables.kernel_table(records))
-    _finish(records)
+    _remark(records)
+    _exit_if_failed(records)
 
 
 @main.command("list")
@@ -185,7 +188,8 @@ def tune(workloads: tuple[str, ...], group: str, name: str, device: str | None) 
 
     show(tables.tuning_table(records))
     click.echo(f"Stored in {tuning_path()}")
-    _finish([record | {"rejected": "; ".join(record["rejected"])} for record in records], "rejected")
+    _remark([record | {"note": "; ".join(record["rejected"])} for record in records])
+    _exit_if_failed(records)
 
 
 def _introduce(machine: Machine) -> dict[str, str]:
@@ -196,9 +200,12 @@ def _introduce(machine: Machine) -> dict[str, str]:
     return facts
 
 
-def _finish(records: list[Record], remarks: str = "note") -> None:
+def _remark(records: list[Record]) -> None:
     for record in records:
-        for remark in filter(None, (record["error"], record.get(remarks))):
+        for remark in filter(None, (record["error"], record.get("note"))):
             click.echo(f"{record['name']}: {remark}", err=True)
+
+
+def _exit_if_failed(records: list[Record]) -> None:
     if any(record["error"] for record in records):
         raise SystemExit(1)

@@ -12,6 +12,7 @@ from typing import Any
 from cpuinfo import get_cpu_info
 
 from tritensor._arrays import devices
+from tritensor._numpy.threads import thread_count
 from tritensor._optional import installed, require
 from tritensor.perf import clocks, memory
 from tritensor.perf.cases import Case
@@ -20,7 +21,8 @@ from tritensor.perf.trials import HostTrial, TorchTrial, Trial
 
 # Past most caches, and small enough for a sweep of a minute or so.
 HOST_TRAFFIC = 32 * 2**20
-_HOST_BOUND_TRAFFIC = 8 * 2**20
+# Up to this, the time to make a call matters as much as the time to move its bytes.
+SMALL_TRAFFIC = 8 * 2**20
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,13 @@ class Machine:
             else require("torch").cuda.device(devices.gpu_index(self.device))
         )
 
+    def threads(self) -> int:
+        """Of the host, that a timed call may keep busy."""
+        return thread_count() if self.device == devices.CPU else 1
+
     def clock_for(self, case: Case) -> clocks.Clock:
         """A small call on a GPU is bound by the host, so that time must count."""
-        hidden = self.device != devices.CPU and case.traffic <= _HOST_BOUND_TRAFFIC
+        hidden = self.device != devices.CPU and case.traffic <= SMALL_TRAFFIC
         return partial(self.clock, with_host=True) if hidden else self.clock  # type: ignore[call-arg]
 
     def facts(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ from tritensor._arrays.devices import before_read_back
 from tritensor._optional import require
 from tritensor.perf import eager
 from tritensor.perf.cases import MOVES, TOLERANCES, Case
-from tritensor.perf.clocks import Call
+from tritensor.perf.clocks import Call, Clock, fastest, wall_clock
 from tritensor.perf.trials import Trial
 
 # Each peer's title, and the library that it needs.
@@ -26,11 +26,11 @@ PEERS = {
 Function = Callable[[list[Any], Any, dict[str, Any]], Any]
 
 
-def peer_call(name: str, trial: Trial) -> Call | None:
-    """None where the peer has no such op."""
+def peer_call(name: str, trial: Trial, clock: Clock = wall_clock) -> Call | None:
+    """None where the peer has no such op. The clock chooses among the plain copies."""
     case, library = trial.case, require(PEERS[name][1])
     if name == "copy":
-        return trial.plain_copy()
+        return fastest(trial.plain_copies(), clock)
     if (name == "assert_close" and case.op != "compare") or (case.op == "fingerprint" and name != "torch"):
         return None
     is_torch = PEERS[name][1] == "torch"

@@ -22,12 +22,15 @@ _COLOURS = dict(zip(PEERS, ("black", "C2", "C1", "C3", "C4", "C5"), strict=True)
 
 def write_plots(folder: Path, facts: dict[str, str], records: list[Record]) -> None:
     timed = [record for record in records if record["gb_per_s"]]
+    title = f"tritensor {facts['tritensor']} on {facts['machine']}"
+    if any(record["crowded"] for record in timed):
+        title += ", disturbed by other processes"
     # Names are the user's, and a dollar sign in one is not mathematics.
     with rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         for name, draw in (("copy_share.png", copy_share), ("bandwidth.png", bandwidth)):
             figure = draw(timed)
             if figure:
-                figure.suptitle(f"tritensor {facts['tritensor']} on {facts['machine']}")
+                figure.suptitle(title)
                 image = io.BytesIO()
                 figure.savefig(image, format="png", dpi=120)
                 write_atomically(folder / name, image.getvalue())

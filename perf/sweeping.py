@@ -1,10 +1,12 @@
 """The sweep: each workload checked, then timed beside its peers."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
 from tritensor._layout.arguments import as_ints
+from tritensor.perf import load
 from tritensor.perf.cases import Case
 from tritensor.perf.clocks import time_calls
 from tritensor.perf.machines import Machine, machine_for
@@ -32,6 +34,7 @@ def sweep(
 
     `workloads` is a built-in group or name, a workload file, a row, or a list of those. `sizes` are
     bytes read plus written. A workload that fails has its reason under "error", and the rest go on.
+    It warns if other processes disturbed a timing, and that record has "crowded" set.
 
     >>> import tritensor.perf
     >>> row = {"name": "mirror", "shape": [64, 64], "dtype": "uint8", "flip": [1]}
@@ -42,7 +45,20 @@ def sweep(
     chosen = select(workloads, group=group, name=name)
     machine = machine_for(device)
     names = machine.choose_peers(None if peers is None else _listed(peers))
-    return [measure(run, machine, names) for run in runs_of(chosen, machine, as_ints(sizes, "sizes"), _listed(dtypes))]
+    runs = runs_of(chosen, machine, as_ints(sizes, "sizes"), _listed(dtypes))
+    records = [measure(run, machine, names) for run in runs]
+    if warning := crowding_warning(records):
+        warnings.warn(warning, stacklevel=2)
+    return records
+
+
+def crowding_warning(records: list[Record]) -> str | None:
+    if not (count := sum(record["crowded"] for record in records)):
+        return None
+    return (
+        f"other processes took this one's cores during {count} of {len(records)} timings. Threads then stall, torch's "
+        "most of all, so those ratios can be many times off. Run again on a quiet machine."
+    )
 
 
 def _listed(values: Any) -> tuple[Any, ...]:
@@ -81,12 +97,15 @@ def measure(run: Run, machine: Machine, peers: tuple[str, ...]) -> Record:
         **dict.fromkeys(column for peer in peers for column in (f"{peer}_seconds", f"{peer}_spread", f"vs_{peer}")),
         **dict.fromkeys(["peak_bytes", *(f"{peer}_peak_bytes" for peer in peers)]),
         **dict.fromkeys(["host_seconds", *(f"{peer}_host_seconds" for peer in peers)]),
+        "crowded": False,
         "error": None,
         "note": None,
     }
+    before = load.read()
     try:
         with machine.current():
             record.update(_figures(case, machine, peers))
+        record["crowded"] = not record["error"] and load.was_crowded(before, load.read(), machine.threads())
     except Exception as error:
         record["error"] = describe_failure(error)
     return record
@@ -101,16 +120,16 @@ def _figures(case: Case, machine: Machine, peers: tuple[str, ...]) -> Record:
     trial = machine.trial(case)
     if not trial.check():
         return {"error": "wrong result, so not timed"}
-    calls, notes = {}, []
+    calls, notes, clock = {}, [], machine.clock_for(case)
     for peer in peers:
         try:
-            if call := peer_call(peer, trial):
+            if call := peer_call(peer, trial, clock):
                 call()
                 calls[peer] = call
         except Exception as error:
             notes.append(f"{peer} could not run it ({describe_failure(error)})")
 
-    timing, *others = time_calls([trial.ours(), *calls.values()], machine.clock_for(case))
+    timing, *others = time_calls([trial.ours(), *calls.values()], clock)
     figures: Record = {"seconds": timing.seconds, "spread": timing.spread, "note": "; ".join(notes) or None}
     for peer, other in zip(calls, others, strict=True):
         figures |= {

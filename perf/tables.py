@@ -36,6 +36,8 @@ def sweep_table(records: list[Record]) -> Table:
     titles = (f"x {PEER_TITLES[peer]}".replace(" ", "\n", 1) for peer in peers)
     table = plain_table("µs", "±%", "GB/s", *titles, *["host\nµs"] * on_gpu)
     table.caption = "x: tritensor's speed over the peer's. ±%: interquartile range."
+    if any(record.get("crowded") for record in records):
+        table.caption += " !: other processes disturbed the timing."
     labelled = list(zip(labels_of(records), records, strict=True))
     for group in dict.fromkeys(record["group"] for record in records):
         members = [(label, record) for label, record in labelled if record["group"] == group]
@@ -43,7 +45,7 @@ def sweep_table(records: list[Record]) -> Table:
             ratios = [_number(record[f"vs_{peer}"], ".2f") for peer in peers]
             time = "failed" if record["error"] else f"{record['seconds'] * 1e6:.1f}"
             table.add_row(
-                Text(label),
+                Text(f"{label} !" if record.get("crowded") else label),
                 time,
                 _number(record["spread"], ".0%").rstrip("%"),
                 _number(record["gb_per_s"], ".1f"),
@@ -86,14 +88,14 @@ def memory_table(records: list[Record]) -> Table:
 
 
 def tuning_table(records: list[Record]) -> Table:
-    table = plain_table("pattern", "warps", "doublings", "x default", "x torch")
+    table = plain_table("pattern", "warps", "doublings", "order", "x default", "x torch")
     for record in records:
         pattern = "failed" if record["error"] else record["pattern"] or "nothing to tune"
-        columns = ("warps", "d"), ("doublings", "d"), ("vs_default", ".2f"), ("vs_torch", ".2f")
+        columns = ("warps", "d"), ("doublings", "d"), ("order", "d"), ("vs_default", ".2f"), ("vs_torch", ".2f")
         numbers = (_number(record[key], spec) for key, spec in columns)
         table.add_row(Text(record["name"]), pattern + " *" * bool(record["lost_to_torch"]), *numbers)
     if any(record["lost_to_torch"] for record in records):
-        table.caption = "*: torch was faster on a workload of this pattern, so tt.accelerate leaves it with torch."
+        table.caption = "*: torch was faster on every workload of this pattern, so tt.accelerate leaves it with torch."
     return table
 
 

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 import tritensor as tt
 from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._layout.layout import Ints
-from tritensor._optional import require
+from tritensor._optional import installed, require
 from tritensor._plan.elements import ELEMENTS
 from tritensor.perf import eager
 from tritensor.perf.arrays import Strided
@@ -123,7 +123,8 @@ class Trial(ABC):
         return buffer.view(self._library.uint8)
 
     @abstractmethod
-    def plain_copy(self) -> Call: ...
+    def plain_copies(self) -> list[Call]:
+        """Ways to make a dense copy with this case's traffic, without tritensor. Which is fastest varies by machine."""
 
     @abstractmethod
     def as_array(self, x: Any, library: Any) -> Any: ...
@@ -154,8 +155,13 @@ class HostTrial(Trial):
         words = buffer[array.offset :].view(f"V{buffer.itemsize}")
         return as_strided(words, array.shape, [stride * buffer.itemsize for stride in array.strides]).view(buffer.dtype)
 
-    def plain_copy(self) -> Call:
-        return np.ones(self.case.traffic // 2, np.uint8).copy
+    def plain_copies(self) -> list[Call]:
+        source = np.ones(self.case.traffic // 2, np.uint8)
+        if not installed("torch"):
+            return [source.copy]
+        # NumPy copies with one thread, and torch with as many as tritensor.
+        as_tensor = require("torch").from_numpy
+        return [source.copy, lambda: as_tensor(np.empty_like(source)).copy_(as_tensor(source))]
 
     def as_array(self, x: Any, library: Any) -> Any:
         return x
@@ -188,9 +194,11 @@ class TorchTrial(Trial):
     def _view(self, buffer: Any, array: Strided) -> Any:
         return buffer.as_strided(array.shape, array.strides, array.offset)
 
-    def plain_copy(self) -> Call:
-        call: Call = self.inputs[0].new_ones(self.case.traffic // 2, dtype=self._library.uint8).clone
-        return call
+    def plain_copies(self) -> list[Call]:
+        source = self.inputs[0].new_ones(self.case.traffic // 2, dtype=self._library.uint8)
+        words = source[: len(source) // 4 * 4].view(self._library.int32)
+        # `clone` goes to the driver's memcpy. An elementwise op is a kernel with 16-byte accesses, which can be faster.
+        return [source.clone, words.bitwise_not] if len(words) else [source.clone]
 
     def as_array(self, x: Any, library: Any) -> Any:
         return library.from_dlpack(x)

@@ -85,7 +85,7 @@ def test_the_commands(line, tmp_path, monkeypatch):
 
 def test_the_example_files_open(tmp_path):
     (tmp_path / "tuning.json").write_text(blocks("docs/tuning.md", "json")[0])
-    assert list(tuning_file.read(tmp_path / "tuning.json").values()) == [((8, -1), False)]
+    assert list(tuning_file.read(tmp_path / "tuning.json").values()) == [((8, -1, 0), False)]
     assert select(json.loads(blocks("docs/sweeps.md", "json")[0]))[0].case().shape == (64, 3, 224, 224)
 
 

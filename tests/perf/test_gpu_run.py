@@ -30,7 +30,7 @@ def archived(out):
 def test_every_step_is_tried_and_two_files_are_left(tmp_path):
     report = Report(tmp_path, tmp_path / "out")
     records = perf.sweep("cube_100_dim0", device="cpu", sizes=4096, peers="copy")
-    (tmp_path / "hangs.json").write_text(results.as_json({"machine": "Card"}, records))
+    (tmp_path / "hangs.json").write_text(results.as_json({"device": "cpu", "machine": "Card"}, records))
     todo = [
         Step("fails", 200, python("raise SystemExit('[why] it failed')")),
         Step("hangs", 1, python("import time\ntry: time.sleep(600)\nfinally: print('kept')")),

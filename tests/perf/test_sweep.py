@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import itertools
 import json
 import os
 import sys
@@ -16,11 +17,11 @@ from tests.commands import output_of
 from tests.marks import matrix
 from tritensor import perf
 from tritensor._numpy import executor
-from tritensor.perf import clocks, machines, memory, sweeping, tables
+from tritensor.perf import clocks, load, machines, memory, summary, sweeping, tables
 from tritensor.perf.cases import MOVES
 from tritensor.perf.cli import main
 from tritensor.perf.peers import peer_call
-from tritensor.perf.trials import TorchTrial
+from tritensor.perf.trials import HostTrial, TorchTrial
 from tritensor.perf.workloads import select
 
 ROW = {"name": "mine", "shape": [64, 48], "dtype": "float32", "views": [["permute", [1, 0]]]}
@@ -86,7 +87,21 @@ def test_the_gpus_trial_on_each_path(path, workload):
         assert tt.equal(theirs, trial.expected)
     elif workload.op != "fingerprint":
         assert theirs is (workload.op != "unequal")
-    assert peer_call("copy", trial)().numel() == trial.case.traffic // 2
+    assert [copy().nbytes // 4 for copy in trial.plain_copies()] == [trial.case.traffic // 8] * 2
+
+
+@pytest.mark.parametrize("kind", [HostTrial, partial(TorchTrial, device="cpu")])
+@pytest.mark.parametrize("seconds", [[1, 2], [2, 1]])
+def test_the_plain_copy_is_the_faster_of_two(kind, seconds):
+    clocked = []
+
+    def clock(call, count):
+        clocked.append(call)
+        return [seconds[len(clocked) - 1]] * count
+
+    chosen = peer_call("copy", kind(select(ROW)[0].case()), clock)
+    assert (len(clocked), chosen().nbytes) == (2, 64 * 48 * 4)
+    assert chosen is clocked[seconds.index(1)]
 
 
 def test_peak_memory_beside_each_peer():
@@ -95,7 +110,6 @@ def test_peak_memory_beside_each_peer():
     assert result <= fused["peak_bytes"] < 1.5 * result < min(fused["torch_peak_bytes"], fused["numpy_peak_bytes"])
     assert 0 < compared["peak_bytes"] < compared["bytes"] / 2 < compared["assert_close_peak_bytes"]
     assert (compared["vs_assert_close"] > 0, fused["vs_assert_close"], plain["peak_bytes"]) == (True, None, None)
-    assert "Peak MB" in command("bench", "mirror_in_place", "--device=cpu", "--size=1MB").stdout
 
 
 def test_peak_memory_on_a_gpu_leaves_out_what_was_held_before():
@@ -115,32 +129,127 @@ def test_the_compiled_peer(monkeypatch):
     assert [(record["note"], record["vs_compile"] > 0) for record in records] == [(None, True)] * 2
 
 
-def logging_clocks(log):
-    def event(enable_timing):
-        return SimpleNamespace(record=lambda: log.append("event"), elapsed_time=lambda end: 2.0)
+class Timeline:
+    """A host and a GPU that runs what it is given in order, both in made-up time. It stands in for `torch.cuda`."""
 
-    cuda = SimpleNamespace(Event=event, synchronize=lambda: log.append("wait"))
-    return clocks.GpuClocks(cuda, SimpleNamespace(zero_=lambda: log.append("flush")))
+    def __init__(self, monkeypatch, flush_seconds=85e-6):
+        self.now = self.idle_from = 0.0
+        monkeypatch.setattr(clocks, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        self.clocks = clocks.GpuClocks(self, partial(self.launch, 10e-6, flush_seconds))
+
+    def launch(self, host_seconds, device_seconds):
+        self.now += host_seconds
+        self.idle_from = max(self.idle_from, self.now) + device_seconds
+        return self.idle_from
+
+    def synchronize(self):
+        self.now = max(self.now, self.idle_from)
+
+    def Event(self, enable_timing):
+        event = SimpleNamespace(elapsed_time=lambda end: 1000 * (end.at - event.at))
+        event.record = lambda: setattr(event, "at", self.launch(0, 0))
+        return event
 
 
-def test_the_device_clock_flushes_before_each_timed_call():
-    log, flushes = [], ["flush"] * 3
-    clock = logging_clocks(log).device
-    assert clock(lambda: log.append("call"), 2) == [0.002, 0.002]
-    assert log == [*flushes, "event", "call", "event"] * 2 + ["wait"]
+@pytest.mark.parametrize("flush_seconds", [30e-6, 85e-6, 900e-6])
+@pytest.mark.parametrize(("launches", "host_seconds"), [(1, 10e-6), (1, 1600e-6), (7, 230e-6), (500, 8e-6), (1, 0.1)])
+def test_the_device_clock_leaves_out_any_host_time(monkeypatch, flush_seconds, launches, host_seconds):
+    gpu = Timeline(monkeypatch, flush_seconds)
+    seconds = gpu.clocks.device(lambda: [gpu.launch(host_seconds, 2e-6) for _ in range(launches)], 3)
+    assert seconds == pytest.approx([launches * 2e-6] * 3)
 
-    log.clear()
-    small = select("cube_100_dim0")[0].case()
-    machines.Machine("cuda:0", "Card", None, clock, ()).clock_for(small)(lambda: log.append("call"), 1)
-    assert log == [*flushes, "wait", "event", "call", "event", "wait"]
+
+def test_the_host_counts_in_a_small_call(monkeypatch):
+    gpu, small = Timeline(monkeypatch), select("cube_100_dim0")[0].case()
+    clock = machines.Machine("cuda:0", "Card", None, gpu.clocks.device, ()).clock_for(small)
+    assert clock(lambda: gpu.launch(12e-6, 3e-6), 2) == pytest.approx([15e-6] * 2)
+    assert gpu.clocks.host(lambda: gpu.launch(12e-6, 3e-6), 2) == pytest.approx([12e-6] * 2)
 
 
 @pytest.mark.parametrize("op", ["equal", "compare", "fingerprint"])
-def test_the_device_clock_stops_before_an_answer_is_read_back(op):
-    trial = TorchTrial(select(ROW | {"op": op})[0].case(), "cpu")
-    call, log = trial.ours(), []
-    logging_clocks(log).device(lambda: (call(), log.append("answer")), 1)
-    assert log[3:] == ["event", "event", "answer", "wait"]
+def test_the_device_clock_stops_before_an_answer_is_read_back(monkeypatch, op):
+    gpu, ours = Timeline(monkeypatch), TorchTrial(select(ROW | {"op": op})[0].case(), "cpu").ours()
+
+    def call():
+        gpu.launch(40e-6, 200e-6)
+        ours()
+        gpu.launch(5e-6, 30e-6)
+        gpu.synchronize()
+
+    assert gpu.clocks.device(call, 2) == pytest.approx([200e-6] * 2)
+
+
+def test_the_flush_only_reads(monkeypatch):
+    monkeypatch.setattr(clocks, "_FLUSH_BYTES", 4096)
+    flush = clocks.GpuClocks.on(torch, "cpu").flush
+    buffer = flush.__self__
+    assert (flush().numel(), buffer.nbytes, buffer._version) == (1, 4096, 0)
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "seconds", "others", "crowded"),
+    [
+        (2, 2, 1, 0.05, False),
+        (2, 2, 1, 0.5, True),
+        (2, 8, 1, 0.5, True),
+        (2, 1, 1, 1, False),
+        (64, 32, 1, 20, False),
+        (64, 32, 1, 40, True),
+        (2, 2, 0.004, 0.01, False),
+    ],
+)
+def test_what_counts_as_crowded(cores, threads, seconds, others, crowded):
+    assert load.was_crowded(load.Reading(5, 7, cores), load.Reading(5 + seconds, 7 + others, cores), threads) is crowded
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the load is read from /proc")
+def test_another_processs_time_is_seen():
+    before = load.read()
+    output_of(sys.executable, "-c", "import time\nwhile time.process_time() < 0.2: pass")
+    assert load.read().others - before.others > 0.1
+
+
+@pytest.mark.parametrize("busy_cores", [0, 1])
+def test_a_crowded_timing_is_flagged_wherever_it_is_shown(monkeypatch, tmp_path, recwarn, busy_cores):
+    readings = (load.Reading(second, busy_cores * second, 1) for second in itertools.count())
+    monkeypatch.setattr(load, "read", readings.__next__)
+    (record,) = sweep(ROW, peers="copy")
+    printed = command("bench", "cube_100_dim0", "--device=cpu", "--size=1kB", "--json", tmp_path / "r.json").stdout
+    assert [
+        record["crowded"],
+        any("quiet machine" in str(warning.message) for warning in recwarn),
+        json.loads((tmp_path / "r.json").read_text())["records"][0]["crowded"],
+        "cube_100_dim0 !" in printed,
+        printed.splitlines()[-1].startswith("Warning: other processes"),
+    ] == [bool(busy_cores)] * 5
+
+
+def test_the_closing_lines():
+    keys = "name", "op", "bytes", "seconds", "gb_per_s", "vs_copy", "vs_torch", "host_seconds", "error"
+    rows = [
+        ("turn", "copy", 2**28, 1e-4, 2800, 1.0, 8.0, 1e-5, None),
+        ("stack", "stack", 2**28, 2e-4, 1400, 0.25, 0.5, 1.6e-3, None),
+        ("same", "equal", 2**28, 1e-4, 3000, 1.1, None, 2e-4, None),
+        ("early", "unequal", 2**28, 1e-6, None, None, 100.0, 1e-5, None),
+        ("tiny", "copy", 2**10, 12e-6, 0.1, 0.5, 0.75, 1e-5, None),
+        ("wrong", "copy", 2**28, None, None, None, None, None, "wrong result"),
+    ]
+    records = [dict(zip(keys, row, strict=True), crowded=False) for row in rows]
+    assert summary.closing_lines({"device": "cuda:0", "machine": "Card"}, records) == [
+        "How fast is it here? On Card, with the Triton kernels.",
+        "  Large moves (2): 2,100.0 GB/s, 0.50x plain copy, 2.00x eager torch",
+        "  Large comparisons (1): 3,000.0 GB/s, 1.10x plain copy",
+        "  Small calls (1): 12.0 µs, 0.50x plain copy, 0.75x eager torch",
+        "  Slower than eager torch on 2 of 3; the worst is stack, at 0.50x.",
+        "  The host takes longer than the GPU on 1; the worst is stack, at 1,600 µs against 200.",
+        "  1 of 6 failed.",
+    ]
+
+
+def test_a_sweep_ends_with_its_speed_and_not_with_memory():
+    printed = command("bench", "mirror_in_place", "--device=cpu", "--size=1kB").stdout
+    assert printed.index("Peak MB") < printed.index("GB/s") < printed.index("How fast is it here?")
+    assert "no GPU kernel was timed" in printed
 
 
 def test_host_time_is_reported_apart():
