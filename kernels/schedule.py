@@ -32,7 +32,7 @@ class Setting(NamedTuple):
 
     warps: int = 4
     doublings: int = 0  # of each thread's share of a block; negative for halvings
-    order: int = 0  # in which programs take blocks: 0 follows the target, 1 the source, and 2 takes square patches
+    order: int = 0  # of programs: 0 follows the target, 1 the source, and 2 takes square patches; see `lib/order.py`
 
     @property
     def threads(self) -> int:

@@ -22,6 +22,7 @@ from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Axis, Side, Walk, merged, source_bounds
 from tritensor.kernels.lib.indices import Carry, Divisor, Indexer, Locator, Strides, divide, locate, whole_vectors
 from tritensor.kernels.lib.items import advance, load_items, within
+from tritensor.kernels.lib.order import Order, order_for, reordered
 from tritensor.kernels.lib.registers import columns_of, interleave, joined
 from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.patterns.box_search import Box, Capacity, Used, best_box
@@ -84,6 +85,7 @@ class Geometry(NamedTuple):
     staged: Rows  # here and in `sheet`, a source stride is one on the stage
     direct: Rows
     target_skip: int  # items from the target pointer to the first row
+    order: Order | tuple[()]
 
 
 @triton.jit
@@ -103,7 +105,7 @@ def boxes(
     A word belongs to the box that has its first item, so the stage reaches a few items into the next box.
     """
     along, across = geometry.along, geometry.across
-    block, nth_along = divide(block, along.boxes)
+    block, nth_along = divide(reordered(block, geometry.order), along.boxes)
     block, nth_across = divide(block, across.boxes)
     read, write = locate(block, geometry.outer)
     read += geometry.stage.first + nth_along * along.strides.source + nth_across * across.strides.source
@@ -435,9 +437,10 @@ def _schedule(problem: Problem, config: Boxes, box: Box) -> Schedule | None:
     skip = walk.target.phase // walk.target.element.size % config.target_vector
     # Each rank is a compilation, but bytes cannot spare the instructions for an idle axis.
     least_rank = 1 if config.target_vector == 4 else 2
+    along, across = cut(box.run), cut(box.rows)
     geometry = Geometry(
-        cut(box.run),
-        cut(box.rows),
+        along,
+        across,
         indexer.locator(merged(axis for k, axis in enumerate(axes) if k not in box.sizes)),
         stage,
         Sheet(indexer.divisor(words), rows, int(box.repeated == box.run[-1]), length, repeat, last, box.twist),
@@ -446,6 +449,7 @@ def _schedule(problem: Problem, config: Boxes, box: Box) -> Schedule | None:
             indexer.locator([axes[k] for k in box.rows]), indexer.locator([axes[k] for k in box.run]).padded(least_rank)
         ),
         skip,
+        order_for(problem, along.boxes.size, across.boxes.size, box.blocks),
     )
     sizes = " x ".join(str(box.sizes[k]) for k in sorted(box.sizes, reverse=True))
     return problem.schedule(

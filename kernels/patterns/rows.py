@@ -19,6 +19,7 @@ from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
 from tritensor.kernels.costs import streaming_strain
 from tritensor.kernels.lib.indices import Divisor, Locator, Steps, below, divide, locate
 from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
+from tritensor.kernels.lib.order import Order, order_for, reordered
 from tritensor.kernels.lib.registers import reverse_vectors, reverse_word
 from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
@@ -42,6 +43,7 @@ class Geometry(NamedTuple):
     axes: Locator  # of those vectors
     slabs: Slabs | tuple[()]
     item_steps: Steps  # from item to item within a vector
+    order: Order | tuple[()]
 
 
 @triton.jit
@@ -71,7 +73,7 @@ def rows(
         source = advance(source, starts[0], SOURCE, CONFIG.vector if CONFIG.step else 1)
         target = advance(target, starts[1], TARGET, CONFIG.vector)
         tracks = follow(tracks, slab, True, slabs.axes)
-    index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
+    index = reordered(block, geometry.order) * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
     inside = below(index, geometry.vectors, CONFIG.whole)[:, None]
     read, write = locate(index, axes, CONFIG.exchanged)
     readable = within(fence, advance(source, read, SOURCE, CONFIG.vector if CONFIG.step else 1)[:, None], inside)
@@ -129,10 +131,11 @@ class Rows(Pattern):
             return None
         blocks = ceil_div(count, self.lanes)
         slabs = Slabs(indexer.divisor(blocks), indexer.locator(over_slabs)) if self.slabs else ()
+        order = order_for(problem, *_plane(axes, self.lanes), blocks)
         return problem.schedule(
             self,
             f"the target's fastest axis is whole aligned vectors, with the source {_DIRECTIONS[self.step]}",
-            Geometry(count, indexer.locator(axes), slabs, indexer.steps(row.tracks)),
+            Geometry(count, indexer.locator(axes), slabs, indexer.steps(row.tracks), order),
             blocks * _count(over_slabs),
             streaming_strain(walk, self.lanes * vector, vector, 12 + 4 * len(axes) + vector * (not problem.words)),
             source=source.packed(self.pack),
@@ -199,6 +202,15 @@ def _slabs(axes: Axes) -> tuple[Axes, Axes]:
     """The axes within a slab, and those from slab to slab."""
     within_slab = tuple(takewhile(lambda axis: not any(axis.tracks), axes))
     return within_slab, axes[len(within_slab) :]
+
+
+def _plane(axes: Axes, lanes: int) -> tuple[int, int]:
+    """The blocks from one step to the next of the axis on which the source's rows follow each other, and its size.
+
+    In a head split that axis is the heads. Blocks need not end where its steps do, so the first number is rounded.
+    """
+    across = min(range(1, len(axes)), key=lambda place: abs(axes[place].source), default=0)
+    return (round(_count(axes[:across]) / lanes), axes[across].size) if across > 1 else (1, 1)
 
 
 def _is_dense(axes: Axes) -> bool:

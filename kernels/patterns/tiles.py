@@ -16,6 +16,7 @@ from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
 from tritensor.kernels.costs import LINE_BYTES, leading, source_runs, strain, target_runs
 from tritensor.kernels.lib.indices import Divisor, Locator, below, divide, locate
 from tritensor.kernels.lib.items import advance, load_items, within
+from tritensor.kernels.lib.order import Order, order_for, reordered
 from tritensor.kernels.lib.registers import interleave, transpose_words
 from tritensor.kernels.lib.tracks import follow
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
@@ -37,6 +38,7 @@ class Geometry(NamedTuple):
     down: Run  # the target's
     across: Run  # the source's
     outer: Locator
+    order: Order | tuple[()]
 
 
 @triton.jit
@@ -59,7 +61,7 @@ def tiles(
     """
     down, across, outer = geometry.down, geometry.across, geometry.outer
     height, width, row_axes, column_axes = down.vectors, across.vectors, down.axes, across.axes
-    rest, tile_row = divide(block, down.tiles)
+    rest, tile_row = divide(reordered(block, geometry.order), down.tiles)
     rest, tile_column = divide(rest, across.tiles)
     source_base, target_base = locate(rest, outer)
 
@@ -149,6 +151,7 @@ class Tiles(Pattern):
             return indexer.locator(merged(in_units(axes, read, written)))
 
         row_tiles, column_tiles = ceil_div(found.rows, height), ceil_div(found.columns, width)
+        blocks = row_tiles * column_tiles * prod(axis.size for axis in outer)
         return problem.schedule(
             self,
             f"the source runs along {found.columns} items and the target along {found.rows} others",
@@ -156,8 +159,9 @@ class Tiles(Pattern):
                 Run(found.rows // written, indexer.divisor(row_tiles), locator(down), down[0].target),
                 Run(found.columns // read, indexer.divisor(column_tiles), locator(across), across[0].source),
                 locator(outer),
+                order_for(problem, row_tiles, column_tiles, blocks),
             ),
-            row_tiles * column_tiles * prod(axis.size for axis in outer),
+            blocks,
             found.strain(height, width, read, written),
             source=walk.source.packed(pack),
             target=walk.target.packed(pack),
