@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 
 from tritensor.kernels.lib.casts import cast, resolve, split_complex, value_type
-from tritensor.kernels.lib.items import load_items
+from tritensor.kernels.lib.items import load_items, load_uncached
 from tritensor.kernels.lib.lanes import or_into
 from tritensor.kernels.lib.registers import nonzero_fields
+
+_BLOCKS_A_POLL = tl.constexpr(8)
 
 
 @triton.jit
@@ -29,14 +31,12 @@ def equal(
 ) -> None:
     """Clears a flag, which starts as 1, if any pair differs.
 
-    It polls the flag once a block. Warps may see it fall at different times, so it only steers the
-    loop through a reduction over the program.
+    A program looks at the flag when it starts, and after every few blocks. All programs' polls go to one sector of L2.
     """
     blocks, flag = slot.blocks, extras[0]
-    # At least one lane for each thread. With fewer, two warps would share a lane, and its slot in the reduction.
-    found = tl.max(_fallen(flag + tl.zeros([256], tl.int32)))
+    found, turn = _fallen(flag), tl.zeros([], tl.int32)
     while (block < blocks) & (found == 0):
-        found = _fallen(flag)
+        found = tl.zeros([], tl.uint32)
         pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
             first, pointers, inside = pieces[k][:3]
@@ -48,13 +48,19 @@ def equal(
             found = or_into(found, words, CONFIG.lanes)
         found = tl.reduce_or(found, None)
         block += slot.programs
+        # Not after the first block, when a mismatch in another program's first block may not have been stored yet.
+        if turn % _BLOCKS_A_POLL == 1:
+            found |= _fallen(flag)
+        turn += 1
     tl.store(flag, 0, found != 0)
 
 
 @triton.jit
 def _fallen(flag: tl.tensor) -> tl.tensor:
-    """Non-zero once any program has cleared the flag."""
-    return tl.load(flag, volatile=True).to(tl.uint32) - 1
+    """Non-zero once any program has cleared the flag. One thread loads it, so all warps agree on when to stop."""
+    # At least one lane for each thread. With fewer, two warps would share a lane, and its slot in the reduction.
+    lane = tl.arange(0, 256)
+    return tl.max(1 - load_uncached(flag + 0 * lane, lane == 0, 1).to(tl.uint32))
 
 
 @triton.jit

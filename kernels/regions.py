@@ -5,7 +5,9 @@ Regions that can share code form a group, and take its slots. Their programs fol
 block of each. The two halves of a call with `samples` are two groups, and each block has work for only one of them.
 """
 
+import hashlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
@@ -21,7 +23,7 @@ from tritensor.kernels.schedule import Nest, Pattern
 class Slot(NamedTuple):
     """A region's run-time numbers."""
 
-    first: int  # program
+    first: int  # program; below 0 if an earlier launch has done some of them
     programs: int  # a reduction has fewer than it has blocks, and strides over them
     blocks: int
     geometry: Nest
@@ -58,19 +60,31 @@ class Groups:
 
     @property
     def cache_key(self) -> str:
-        """Triton keys its disk cache on this, so it must change when the source of a kernel does."""
-        return "-".join([repr(self), *(each.kernel.cache_key + each.pattern.cache_key for each in self.groups)])
+        """Triton keys its disk cache on this. It follows jitted functions only, and kernels call plain Python too."""
+        return f"{self!r}-{_SOURCE_DIGEST}"
+
+
+def _source_digest() -> str:
+    """Of the package's code, less the command line. In a checkout `kernels` is a link, which `rglob` skips."""
+    package = Path(__file__).parents[1]
+    files = {*package.rglob("*.py"), *(package / "kernels").rglob("*.py")} - {*(package / "perf").rglob("*.py")}
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(files))).hexdigest()
+
+
+# Taken on import, so that an upgrade under a running process does not file its old code under the new digest.
+_SOURCE_DIGEST = _source_digest()
 
 
 @triton.jit(repr=lambda variant: variant.constants["GROUPS"].name)
 def regions(pointers: tl.tuple, extras: tl.tuple, slots: tl.tuple, GROUPS: tl.constexpr) -> None:
     for place in tl.static_range(len(slots)):
         source, target, slot = _slot_of_program(pointers, slots[place], _group(GROUPS, place))
+        program = tl.program_id(0) - slot.first
         # Where there is only one region, the grid is exactly its programs.
-        if len(pointers) == 2:
-            _run(tl.program_id(0), source, target, extras, slot, _group(GROUPS, place))
-        elif tl.program_id(0) - slot.first < slot.programs:
-            _run(tl.program_id(0) - slot.first, source, target, extras, slot, _group(GROUPS, place))
+        if len(pointers) == 2:  # noqa: SIM114
+            _run(program, source, target, extras, slot, _group(GROUPS, place))
+        elif program < slot.programs:
+            _run(program, source, target, extras, slot, _group(GROUPS, place))
 
 
 @triton.jit

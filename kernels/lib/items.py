@@ -3,8 +3,13 @@
 Triton has no 16-byte type, so such an item is two 64-bit halves on an extra last axis.
 """
 
+from types import SimpleNamespace
+
 import triton
 import triton.language as tl
+
+# Set for each compilation. `tl.target_info` knows only this machine's card, and `explain` compiles for any.
+compiling = SimpleNamespace(backend="cuda")
 
 
 @triton.jit
@@ -33,6 +38,18 @@ def load_items(pointers: tl.tensor, mask: tl.tensor, ITEM: tl.constexpr) -> tl.t
     if ITEM.size == 16:
         pointers, mask = _halves(pointers, mask)
     return tl.load(pointers, mask, other=0)
+
+
+@triton.jit
+def load_uncached(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """What another program may have stored a moment ago."""
+    return tl.load(pointers, mask, other=other, volatile=True, cache_modifier=_uncached())
+
+
+@triton.constexpr_function
+def _uncached() -> str:
+    """For AMD, Triton before 3.9 drops `volatile`, and honours ".cv". NVIDIA's assembler refuses the two together."""
+    return ".cv" if compiling.backend == "hip" else ""
 
 
 @triton.jit

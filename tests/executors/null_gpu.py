@@ -21,6 +21,9 @@ from tritensor._arrays import devices, exports
 from tritensor._selection import using
 from tritensor._triton import gpu, internals, targets
 
+# What the driver says of every kernel.
+REGISTERS = 96
+
 SOURCE = """
 typedef void (*handler)(unsigned *config, void *function, void **parameters);
 handler on_launch;
@@ -75,6 +78,9 @@ class NullGpus:
             self._on,
         )
         torch.cuda.get_device_name = lambda index: f"Null {index}"
+        torch.cuda.get_device_properties = lambda index: SimpleNamespace(
+            multi_processor_count=(132, 3)[index], max_threads_per_multi_processor=2048
+        )
         devices.gpu_bytes = lambda count, device: torch.empty(count, dtype=torch.uint8)
         exports.dlpack_device = lambda device: (1, 0)
 
@@ -103,7 +109,7 @@ class NullGpus:
 
     def _load(self, name, binary, shared, device):
         self.loaded.append(SimpleNamespace(variant=self._variants.get(binary), device=device))
-        return 1, len(self.loaded), 0, 0, 1024
+        return 1, len(self.loaded), REGISTERS, 0, 1024
 
     def _on_launch(self, config, function, parameters):
         kernel, config, slots = self.loaded[function - 1], config.contents, iter(range(1000))
@@ -117,7 +123,7 @@ class NullGpus:
                 .value
             )
 
-        programs = config.grid[0]
+        programs = self.programs = config.grid[0]
         internals.interpret_programs(
             kernel.variant, decode(kernel.variant.types), programs, range(programs), lambda *_: None
         )

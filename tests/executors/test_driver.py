@@ -1,5 +1,8 @@
-"""Starting Triton's driver, as far as that goes with no GPU."""
+"""Starting Triton's driver, as far as that goes with no GPU, and the key to its disk cache."""
 
+import os
+import shutil
+import subprocess
 import sys
 from unittest.mock import patch
 
@@ -9,6 +12,8 @@ import triton
 from triton.backends.nvidia import driver as nvidia
 from triton.runtime import build
 
+from tests.commands import ROOT
+from tests.marks import matrix
 from tritensor._triton import internals
 
 
@@ -39,3 +44,21 @@ def test_a_missing_c_compiler_is_named(monkeypatch, tmp_path, compiler):
     starting_with(monkeypatch, lambda: build.compile_module_from_src("", "nothing"))
     with pytest.raises(RuntimeError, match="needs a C compiler and Python's headers"):
         internals.active_driver()
+
+
+@pytest.mark.parametrize("installed", matrix([False, True], quick=[False]))
+def test_a_change_to_plain_python_changes_the_key_to_the_disk_cache(tmp_path, installed):
+    for folder in ("tritensor",) if installed else ("tritensor", "kernels", "perf"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=not installed)
+
+    def key():
+        code = "from tritensor.kernels.regions import Groups; print(Groups(()).cache_key)"
+        return subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": ""}, cwd=tmp_path)
+
+    keys = [key()]
+    for file in ("_plan/elements.py", "kernels/patterns/box_search.py"):
+        with open(tmp_path / "tritensor" / file, "a") as source:
+            source.write("CHANGED = 1\n")
+        keys.append(key())
+    assert len(set(keys)) == 3
+    assert key() == keys[-1]

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -20,7 +21,7 @@ from tests.executors.null_gpu import NullGpus
 from tests.helpers import assert_same_bits, plans_of, random_numbers
 from tests.kernels.cases import CASES, case
 from tritensor._arrays import devices
-from tritensor._triton import gpu, tuning, tuning_file
+from tritensor._triton import gpu, internals, tuning, tuning_file
 from tritensor._triton.tuned import Tuned
 from tritensor.kernels.schedule import Setting
 from tritensor.perf.workloads import select
@@ -205,6 +206,35 @@ def precompiling_loads_every_setting():
     assert sorted(kernel.variant.warps for kernel in gpus.loaded[loaded:]) == [4, 4, 4, 8, 8]
 
 
+def a_reduction_is_one_wave_of_its_own_card():
+    x = tt.wrap(np.zeros(2**16, np.int32)).to("cuda:1")
+    assert tt.equal(x, x.clone())
+    # Each of its 3 multiprocessors has registers for 5 programs, at 96 a thread.
+    assert gpus.programs == 15
+
+
+def other_tritons_and_the_off_switch_get_the_public_launcher():
+    """The fast one calls C by itself, so Triton's Python launcher is not called."""
+    x, in_python = tt.wrap(np.arange(64)).to("cuda"), gpus.launcher_cls.__call__
+    ways = {
+        "tested": (nullcontext(), 0),
+        "newer": (patch.object(triton, "__version__", "3.77.0"), 1),
+        "nightly": (patch.object(internals, "_installed_versions", lambda: (triton.__version__ + "+git1234",)), 1),
+        "off": (patch.dict(os.environ, TRITENSOR_FAST_LAUNCH="0"), 1),
+    }
+    for name, (way, calls) in ways.items():
+        gpu.forget_launches()
+        with way:
+            x.flip(0)
+            gpus.launches.clear()
+            with patch.object(gpus.launcher_cls, "__call__", autospec=True, side_effect=in_python) as spy:
+                result = x.flip(0)
+        if name != "tested" or internals._is_tested_release():
+            assert spy.call_count == calls, name
+        assert (gpus.launches, result.tolist()) == ([(0, 0, 100)], list(range(63, -1, -1)))
+    gpu.forget_launches()
+
+
 def profiler_hooks():
     x, names = tt.wrap(np.arange(64)).to("cuda"), []
 
@@ -227,6 +257,8 @@ def profiler_hooks():
         a_checkpoint_crosses_in_small_pieces,
         tuned_settings,
         pytest.param(precompiling_loads_every_setting, marks=pytest.mark.exhaustive),
+        a_reduction_is_one_wave_of_its_own_card,
+        other_tritons_and_the_off_switch_get_the_public_launcher,
         profiler_hooks,
         own_device_and_stream,
         ranks_gather_on_their_own_gpu,

@@ -169,6 +169,27 @@ def test_the_kernel_reads_once_and_stops_early(bytes_loaded, transposed):
     assert sum(bytes_loaded) <= a.nbytes // 16
 
 
+def test_a_program_stops_soon_after_another_finds_a_mismatch(monkeypatch):
+    """The interpreter runs programs in turn, so the flag is cleared from outside, as the only one loads block 12."""
+    a, flag, loads, run = np.zeros(2**17, np.float32), np.zeros((), bool), [], interpreter.interpret_programs
+
+    def clearing(variant, arguments, programs, chosen, watcher):
+        def watch(kind, addresses, size):
+            if addresses.size > 1:
+                loads.append(addresses.size * size)
+            if len(loads) == 2 * 12:
+                flag[...] = False
+
+        run(variant, arguments, programs, chosen, watch)
+
+    monkeypatch.setattr(interpreter, "interpret_programs", clearing)
+    monkeypatch.setattr("tritensor._triton.launch._REDUCING_PROGRAMS", 1)
+    with tt.interpret():
+        tt.equal(a, a.copy(), out=flag)
+    assert 2 * 12 <= len(loads) <= 2 * (12 + 8)
+    assert sum(loads) < a.nbytes
+
+
 def test_numpy_stops_early(monkeypatch):
     calls, same = [], numpy_equal.same
     monkeypatch.setattr(numpy_equal, "same", lambda *args: calls.append(1) or same(*args))

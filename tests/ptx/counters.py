@@ -1,12 +1,19 @@
 """What Nsight Compute would count. A *request* is one memory instruction of one warp."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 SECTOR, LINE, BANKS = 32, 128, 32
-_ADDRESS_BITS = 48
+_ADDRESS_BITS, _WARP_SLOTS = 48, 32
+
+
+class _Running(NamedTuple):
+    instruction: object
+    mask: np.ndarray
+    numbers: np.ndarray  # of the warps in that mask
 
 
 class Counters:
@@ -16,11 +23,20 @@ class Counters:
         """Global stores count as if they fell `store_shift` bytes lower."""
         self.totals = Counter()
         self.warps = Counter()  # by instruction: how many times a warp ran it
+        # By instruction, the warps that ran it, and those for which it loaded from global memory. A warp's number is
+        # its program's times _WARP_SLOTS, plus its place there.
+        self._ran, self._loaded, self._latest = defaultdict(list), defaultdict(list), None
         self._store_shift = store_shift
         self._touched = {"load": [], "store": [], "atomic": []}
 
-    def instruction(self, instruction, warps):
-        self.warps[instruction] += warps
+    def instruction(self, instruction, programs, warps):
+        """`warps` is a mask, with a row for each of `programs`."""
+        if self._latest is None or warps is not self._latest.mask:
+            rows, places = np.nonzero(warps)
+            self._latest = _Running(instruction, warps, programs[rows] * _WARP_SLOTS + places)
+        self._latest = self._latest._replace(instruction=instruction)
+        self.warps[instruction] += len(self._latest.numbers)
+        self._ran[instruction].append(self._latest.numbers)
 
     def access(self, space, way, width, programs, threads, addresses):
         """The last three have an entry for each thread that takes part."""
@@ -43,6 +59,9 @@ class Counters:
             counts["sectors"] = len(_distinct(warps, addresses // SECTOR)[0])
             wavefronts = np.maximum(wavefronts, np.bincount(_distinct(warps, addresses // LINE)[0]))
             self._touched[way].append((programs, addresses, width))
+            if way == "load":
+                numbers = programs * _WARP_SLOTS + warps % self._latest.mask.shape[1]
+                self._loaded[self._latest.instruction].append(np.unique(numbers))
         counts["wavefronts"] = wavefronts.sum()
         for what, count in counts.items():
             self.totals[space, way, what] += int(count)
@@ -50,6 +69,20 @@ class Counters:
     def ran(self, pattern):
         """How many times a warp ran an instruction whose opcode starts with this regular expression."""
         return sum(warps for instruction, warps in self.warps.items() if re.match(pattern, instruction.opcode))
+
+    def by_warp(self):
+        """For each line of PTX, how often each warp ran it; and for each load, how often it asked for anything.
+
+        Each count is an array shaped (programs, warps).
+        """
+        everyone = np.unique(np.concatenate(next(iter(self._ran.values()))))
+        shape = -1, self._latest.mask.shape[1]
+
+        def counted(numbers):
+            places = np.searchsorted(everyone, np.concatenate(numbers))
+            return np.bincount(places, minlength=len(everyone)).reshape(shape)
+
+        return ({each.line: counted(numbers) for each, numbers in log.items()} for log in (self._ran, self._loaded))
 
     def footprint(self, way):
         """The distinct bytes and sectors of global memory that each program touches, summed over programs."""

@@ -9,6 +9,7 @@ from tests.ptx.machine import Machine
 from tests.ptx.memory import Span
 from tritensor._executor import Executor
 from tritensor._selection import using
+from tritensor._triton import grids
 from tritensor._triton.launch import launches_for
 from tritensor._triton.targets import compiled_for, has_native_float8, named_target
 from tritensor.kernels.schedule import DEFAULT_SETTING
@@ -21,10 +22,16 @@ class Launch(NamedTuple):
     arguments: list
     programs: int
     spans: list[Span]
+    blocks: int  # more than its programs, in a reduction
+    traffic: int  # the bytes that it must read and write, whatever its kernel does
 
     @property
     def machine(self):
         return _machine(self.compiled)
+
+    @property
+    def resident_programs(self):
+        return grids.resident_programs(self.compiled, grids.H100)
 
     def run(self, programs=None, counters=None):
         self.machine.launch(self.arguments, self.programs, self.spans, programs=programs, counters=counters)
@@ -45,7 +52,7 @@ class _Executor(Executor):
         self._run, self._card, self._setting = run, card, setting
 
     def run(self, plan, arrays, extras=()):
-        for launch in launches_for(plan, has_native_float8(self._card), self._setting):
+        for launch, compiled in self._launches(plan):
             readable, writable = launch.accesses(arrays, extras)
             spans = [
                 _span(operand, any(operand is each for each in readable), any(operand is each for each in writable))
@@ -53,7 +60,14 @@ class _Executor(Executor):
             ]
             # Triton's launcher adds two pointers to scratch memory, which these kernels do not use.
             arguments = [*_flat(launch.arguments(arrays, extras)), 0, 0]
-            self._run(Launch(compiled_for(launch.variant, self._card), arguments, launch.programs, spans))
+            traffic = sum(each.region.traffic for each in launch.regions)
+            blocks = max(launch.programs, sum(each.schedule.blocks for each in launch.regions))
+            self._run(Launch(compiled, arguments, launch.programs, spans, blocks, traffic))
+
+    def _launches(self, plan):
+        for whole in launches_for(plan, has_native_float8(self._card), self._setting):
+            compiled = compiled_for(whole.variant, self._card)
+            yield from ((launch, compiled) for launch in grids.fitted(whole, compiled, grids.H100))
 
 
 @lru_cache(64)

@@ -21,7 +21,7 @@ def test_a_change_to_one_kernel_shows_in_its_workloads_alone(tmp_path, monkeypat
 
     for file in (tmp_path / "kernels").rglob("*.py"):
         file.write_text("# This moves every line.\n" + file.read_text())
-    equal = tmp_path / "kernels/equal.py"
+    equal = tmp_path / "kernels/lib/items.py"
     equal.write_text(equal.read_text().replace("volatile=True", "volatile=False"))
 
     result = CliRunner().invoke(diff.main, [tree, "reverse_first", "equal_uint8", f"--keep={tmp_path}/kept"])

@@ -27,7 +27,7 @@ class Accesses:
     def __init__(self):
         self._bytes = defaultdict(list)
 
-    def instruction(self, instruction, warps):
+    def instruction(self, instruction, programs, warps):
         pass
 
     def access(self, space, way, width, programs, threads, addresses):

@@ -1,6 +1,6 @@
 """Launching on a GPU: the only code that needs one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +10,7 @@ from tritensor._executor import Executor, Extras
 from tritensor._optional import require
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.regions import Plan
-from tritensor._triton import internals, tuning
+from tritensor._triton import grids, internals, tuning
 from tritensor._triton.launch import Launch, as_numbers, launches_for
 from tritensor._triton.targets import compiled_for, has_native_float8
 from tritensor.kernels.schedule import Setting
@@ -51,14 +51,16 @@ def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[_Ready]:
                 )
     index = gpu_index(device)
 
-    def loaded(launch: Launch) -> _Ready:
-        compiled, (constant,) = compiled_for(launch.variant, card, device), launch.variant.constants
-        return launch.pointers, internals.launcher_for(compiled, launch.grid, index, _plain(launch.slots), constant)
+    def loaded(whole: Launch) -> Iterator[_Ready]:
+        compiled, (constant,) = compiled_for(whole.variant, card, device), whole.variant.constants
+        internals.load(compiled)
+        for launch in grids.fitted(whole, compiled, grids.card_at(index)):
+            yield launch.pointers, internals.launcher_for(compiled, launch.grid, index, _plain(launch.slots), constant)
 
     # Triton loads a kernel onto the current device.
     with require("torch").cuda.device(index):
         card, chosen = internals.active_driver().get_current_target(), setting or tuning.setting_for(plan, index)
-        return list(map(loaded, launches_for(plan, has_native_float8(card), chosen)))
+        return [ready for launch in launches_for(plan, has_native_float8(card), chosen) for ready in loaded(launch)]
 
 
 @lru_cache(CACHE_SIZE)

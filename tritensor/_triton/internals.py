@@ -4,11 +4,15 @@ import copy
 import dataclasses
 import inspect
 import os
+import re
+import subprocess
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, lru_cache
+from importlib import metadata
 from subprocess import CalledProcessError
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +33,7 @@ from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._optional import require
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._triton.launch import Variant
+from tritensor.kernels.lib.items import compiling
 from tritensor.kernels.schedule import rebuilt
 
 # Called before each access, with "load" or "store", the unmasked addresses and the item size.
@@ -40,6 +45,9 @@ language_lock = threading.RLock()
 os.register_at_fork(
     before=language_lock.acquire, after_in_parent=language_lock.release, after_in_child=language_lock.release
 )
+
+# The releases whose C launcher for NVIDIA has been run under the tests. It checks little, so a change can segfault.
+_TESTED_LAUNCHERS = ("3.6.0", "3.8.0", "3.9.0")
 
 _NARROW_FLOATS = {"bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
 _LARGEST = {"fp8e4nv": 448, "fp8e5": 57344}
@@ -64,6 +72,7 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
     if target.backend == "cuda":
         # With no limit given, ptxas sometimes spills to reach the next step of occupancy.
         options["maxnreg"] = 128
+    compiling.backend = target.backend
     with _functions_named_by_nesting():
         return triton.compile(source, target=target, options=options)
 
@@ -101,12 +110,21 @@ def launcher_for(
 ) -> Callable[[tuple[int, ...], tuple[float, ...]], None]:
     """A function of the pointers and the extras, which launches on GPU `index`, in its stream.
 
-    It is `compiled[grid]`, less the two microseconds that that spends in Python when no profiler hook is set.
+    It is `compiled[grid]`. Where it can, it spares the two microseconds that that spends in Python.
     """
     driver, hooks = active_driver(), triton.knobs.runtime
     current_device, current_stream = driver.get_current_device, driver.get_current_stream
     with _building_c():
-        hooked, launcher = compiled[grid], compiled.run
+        public = compiled[grid]
+
+    def launch_publicly(pointers: tuple[int, ...], extras: tuple[float, ...]) -> None:
+        # Triton launches on the current device, whichever one the memory is on.
+        with nullcontext() if current_device() == index else require("torch").cuda.device(index):
+            public(pointers, extras, slots, constant, stream=current_stream(index))
+
+    if not _may_launch_in_c(compiled):
+        return launch_publicly
+    launcher = compiled.run
     # Triton's launcher adds arguments that are the same every time, and calls C. A copy of it tells us which.
     spy, stream_mark, seen = copy.copy(launcher), object(), list[Any]()
     spy.launch = lambda *arguments: seen.extend(arguments)
@@ -116,19 +134,44 @@ def launcher_for(
     before, after = tuple(seen[:place]), tuple(seen[place + 1 : -4 if one_by_one else -1])
 
     def launch(pointers: tuple[int, ...], extras: tuple[float, ...]) -> None:
-        # Triton launches on the current device, whichever one the memory is on.
-        if current_device() != index:
-            with require("torch").cuda.device(index):
-                return launch(pointers, extras)
-        stream = current_stream(index)
-        if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
-            hooked(pointers, extras, slots, constant, stream=stream)
+        hooked = getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True)
+        if hooked or current_device() != index:
+            launch_publicly(pointers, extras)
         elif one_by_one:
-            in_c(*before, stream, *after, pointers, extras, slots, constant)
+            in_c(*before, current_stream(index), *after, pointers, extras, slots, constant)
         else:
-            in_c(*before, stream, *after, (pointers, extras, slots, constant))
+            in_c(*before, current_stream(index), *after, (pointers, extras, slots, constant))
 
     return launch
+
+
+def _may_launch_in_c(compiled: Any) -> bool:
+    kernel = compiled.metadata
+    if os.environ.get("TRITENSOR_FAST_LAUNCH") == "0" or kernel.target.backend != "cuda" or not _is_tested_release():
+        return False
+    # A profiler that instruments kernels gives each launch scratch memory of its own.
+    return not (kernel.global_scratch_size or kernel.profile_scratch_size)
+
+
+@cache
+def _installed_versions() -> tuple[str, ...]:
+    return tuple(each.version for each in metadata.distributions(name="triton"))
+
+
+def _is_tested_release() -> bool:
+    """A nightly build or a fork has a release's `__version__`, but its distribution has another version or name."""
+    return triton.__version__ in _TESTED_LAUNCHERS and _installed_versions()[:1] == (triton.__version__,)
+
+
+def registers_of(compiled: Any) -> int:
+    """A thread's, on an NVIDIA card. The driver tells of a kernel that it has loaded, and `cuobjdump` of any other."""
+    return getattr(compiled, "n_regs", 0) or int(re.findall(r"REG:(\d+)", cuobjdump(compiled, "-res-usage"))[0])
+
+
+def load(compiled: Any) -> None:
+    """Onto the current device."""
+    with _building_c():
+        compiled[1, 1, 1]
 
 
 def active_driver() -> Any:
@@ -156,9 +199,12 @@ def _building_c() -> Iterator[None]:
         ) from error
 
 
-def cuobjdump_path() -> str:
-    path: str = triton.knobs.nvidia.cuobjdump.path
-    return path
+def cuobjdump(compiled: Any, *options: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, *options, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def interpret_programs(

@@ -22,7 +22,7 @@ from tritensor.kernels.lib.samples import BatchAxis, PerSample, Stride, Wide, Wi
 from tritensor.kernels.regions import Group, Groups, Slot, regions
 from tritensor.kernels.schedule import MULTIPROCESSORS, Setting, rebuilt
 
-# Enough programs to fill every multiprocessor, and few enough that all of them soon see a mismatch.
+# For the interpreter. On a card, `grids.fitted` sizes a reduction by its kernel's occupancy.
 _REDUCING_PROGRAMS = 16 * MULTIPROCESSORS
 _MOST_PROGRAMS = 2**31 - 1
 # A group has few slots or many, so that the number of regions seldom means another compilation.
@@ -52,6 +52,11 @@ class Launch(NamedTuple):
     def grid(self) -> tuple[int, int, int]:
         """One axis only: the other two stop at 65,535."""
         return self.programs, 1, 1
+
+    @property
+    def writes(self) -> bool:
+        """Otherwise it is a reduction."""
+        return isinstance(self.regions[0].region.task, Copy | Swap)
 
     def arguments(self, arrays: Sequence[Operand], extras: Extras) -> tuple[Any, ...]:
         return tuple([arrays[index].address + start for index, start in self.pointers]), as_numbers(extras), self.slots

@@ -1,12 +1,10 @@
 """Counts taken from a kernel's NVIDIA machine code. They need no GPU, and they are not timings."""
 
 import re
-import subprocess
-import tempfile
 from dataclasses import dataclass
 from typing import Any
 
-from tritensor._triton.internals import cuobjdump_path
+from tritensor._triton.internals import cuobjdump
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
@@ -23,11 +21,7 @@ class MachineCode:
 
 
 def inspect(compiled: Any) -> MachineCode:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [cuobjdump_path(), "-sass", "-res-usage", file.name]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    listing = cuobjdump(compiled, "-sass", "-res-usage")
     code = [(int(at, 16), name, rest) for at, name, rest in _INSTRUCTION.findall(listing) if name != "NOP"]
     names = [name for _, name, _ in code]
     jumps = [(int(rest.split()[-1], 16), at) for at, name, rest in code if name.startswith("BRA")]

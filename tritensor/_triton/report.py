@@ -15,7 +15,7 @@ from tritensor._arrays.operand import Operand
 from tritensor._executor import DryExecutor, Extras
 from tritensor._plan.elements import Element
 from tritensor._plan.regions import Plan
-from tritensor._triton import machine_code, tuning
+from tritensor._triton import grids, machine_code, tuning
 from tritensor._triton.launch import Launch, launches_for
 from tritensor._triton.targets import compiled_for, has_native_float8, target_name
 from tritensor.kernels.schedule import DEFAULT_SETTING
@@ -98,9 +98,13 @@ class Recorder(DryExecutor):
 
     def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
         setting = DEFAULT_SETTING if self._gpu is None else tuning.setting_for(plan, self._gpu)
-        for launch in launches_for(plan, has_native_float8(self._target), setting):
-            compiled = compiled_for(launch.variant, self._target)
-            self.report.launches.append(CompiledLaunch(launch.grid, compiled, launch, arrays))
+        card = grids.H100 if self._gpu is None else grids.card_at(self._gpu)
+        for whole in launches_for(plan, has_native_float8(self._target), setting):
+            compiled, launches = compiled_for(whole.variant, self._target), [whole]
+            # An older Triton's disassembler does not know the newest cards.
+            with suppress(CalledProcessError):
+                launches = grids.fitted(whole, compiled, card)
+            self.report.launches.extend(CompiledLaunch(launch.grid, compiled, launch, arrays) for launch in launches)
 
 
 def _items(given: Element, walked: Element) -> str:
