@@ -9,11 +9,9 @@ import torch
 
 import tritensor as tt
 from tests.ptx.launches import as_compiled
+from tritensor._caches import clear_caches
 from tritensor._executor import DryExecutor
-from tritensor._moves import in_memory
-from tritensor._plan import planner
 from tritensor._selection import using
-from tritensor._torch import replay
 from tritensor._triton.gpu import GpuExecutor
 from tritensor._triton.interpreter import InterpreterExecutor
 from tritensor._triton.launch import launches_for
@@ -124,9 +122,7 @@ def with_setting(path, setting):
 
 
 def forget_plans():
-    plans = (value for name, value in vars(planner).items() if name.startswith("plan_") and name != "plan_of")
-    for cached in (in_memory.planned_for, replay._known, *plans):
-        cached.cache_clear()
+    clear_caches()
 
 
 def _bytes(array):

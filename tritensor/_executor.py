@@ -1,7 +1,7 @@
 """An executor runs plans: with NumPy, on a GPU, in Triton's interpreter, or not at all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,6 @@ class Executor(ABC):
     @abstractmethod
     def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
         """`arrays` are the sources and then the target. Everything is on one device."""
-
-    def by_address(self, plan: Plan, device: str) -> Callable[[int, int], None] | None:
-        """`run` for one source and no extras, as a function of the two addresses, if those are all that it needs."""
-        return None
 
     def allocate(self, form: Form, like: object) -> tuple[Any, Operand]:
         """A result, of the same kind as `like`."""
@@ -53,7 +49,7 @@ class Executor(ABC):
 
 
 class DryExecutor(Executor):
-    """Notes the plans that calls would run. It allocates nothing and writes nothing, and a result is None."""
+    """Notes the plans that calls would run. It allocates nothing and writes nothing, so a result is a bare operand."""
 
     def __init__(self) -> None:
         self.plans: list[Plan] = []
@@ -62,7 +58,8 @@ class DryExecutor(Executor):
         self.plans.append(plan)
 
     def allocate(self, form: Form, like: object) -> tuple[Any, Operand]:
-        return None, self.scratch(form)
+        result = self.scratch(form)
+        return result, result
 
     def scratch(self, form: Form) -> Operand:
         return Operand(form, 0, None)

@@ -49,14 +49,14 @@ def _case_of(call: Call) -> Case | None:
     def from_the_front(dims: Ints) -> Ints:
         return tuple(dim + rank for dim in dims)
 
-    terms = {"scale": _varying_dims(extras.scale, rank), "bias": _varying_dims(extras.bias, rank)}
+    terms = {"scale": _varying_dims(extras.get("scale"), rank), "bias": _varying_dims(extras.get("bias"), rank)}
     match rule := move.rule:
         case Flip() | FlipByLength():
             flips, source = tuple(sorted(from_the_front(rule.dims))), _strided(first, result.shape)
             if move.in_place:
                 packed = Strided(source.dtype, source.shape, format_strides(source.shape, CONTIGUOUS))
                 return Case("flip_", (source._replace(flips=()),), packed, CONTIGUOUS, flips)
-            some, by_length = extras.samples is not None, isinstance(rule, FlipByLength)
+            some, by_length = "samples" in extras, isinstance(rule, FlipByLength)
             return case_of("copy", [source], target, flips=flips, samples=some, lengths=by_length, **terms)
         case Roll():
             dims = iter(from_the_front(rule.dims))

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 import tritensor as tt
 from tests.helpers import plans_of, scheduled_of
-from tritensor._moves import in_memory
 from tritensor._plan.elements import ELEMENTS
 from tritensor._plan.forms import CACHE_SIZE, form_of
 from tritensor._plan.walk import Axis, folded, walk_over
@@ -63,7 +62,8 @@ def test_division_by_magic_is_exact(bits, data):
 
 def test_plans_are_cached_with_a_bound():
     x = np.zeros(CACHE_SIZE + 50, np.int8)
-    assert plans_of(tt.flip, x, 0)[0] is plans_of(tt.flip, x, 0)[0]
+    (first,) = plans_of(tt.flip, x, 0)
+    assert plans_of(tt.flip, x, 0)[0] is first
     for length in range(2, len(x)):
         plans_of(tt.flip, x[:length], 0)
-    assert in_memory.planned_for.cache_info().currsize == form_of.cache_info().currsize == CACHE_SIZE
+    assert plans_of(tt.flip, x, 0)[0] is not first

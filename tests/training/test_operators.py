@@ -176,4 +176,5 @@ def test_a_call_that_nothing_follows_skips_the_dispatcher():
 
     assert not operators_in(lambda: (tt.flip(x, 0), tt.flip_(x, 0), tt.equal(x, x), tt.copy(x, scale=2)))
     assert not operators_in(torch.no_grad()(lambda: tt.flip(weight, 0)))
-    assert operators_in(lambda: tt.flip(weight, 0)) == {"tritensor::move"}
+    assert operators_in(lambda: tt.flip(weight, 0).sum().backward()) == set()
+    assert operators_in(lambda: tt.flip(weight.to("meta"), 0)) == {"tritensor::move"}

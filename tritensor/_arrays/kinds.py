@@ -36,7 +36,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return is_torch(value) or isinstance(value, np.ndarray) or hasattr(type(value), "_tritensor_kind")
+    return is_torch(value) or isinstance(value, np.ndarray | Operand) or hasattr(type(value), "_tritensor_kind")
 
 
 def describe(array: object, *, allow_recorded: bool = False) -> Operand:

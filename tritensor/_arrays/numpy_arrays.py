@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tritensor._arrays.dtypes import as_element, numpy_dtype
 from tritensor._arrays.operand import Operand
 from tritensor._layout.layout import Ints
+from tritensor._plan.elements import WORDS
 from tritensor._plan.forms import CACHE_SIZE, CPU, VECTOR_BYTES, Form, form_of
 
 # NumPy's C interface puts the data pointer first in an array. `array.ctypes.data` takes five times as long to read it.
@@ -28,6 +29,17 @@ def describe(array: NDArray[Any]) -> Operand:
         copy.writable = writable
         return copy
     return Operand(form, address, array, writable)
+
+
+def has_same_strides(array: NDArray[Any], other: NDArray[Any]) -> bool:
+    """Of two arrays of one shape, on every dim where it matters."""
+    steps = zip(array.shape, array.strides, other.strides, strict=True)
+    return not array.size or all(size == 1 or own == others for size, own, others in steps)
+
+
+def form_of_bytes(array: NDArray[Any]) -> Form:
+    """With a last dim for the bytes of an item, so that it can tell any strides."""
+    return Form((*array.shape, array.itemsize), (*array.strides, 1), WORDS[1])
 
 
 def allocate(form: Form, like: NDArray[Any]) -> tuple[NDArray[Any], Operand]:

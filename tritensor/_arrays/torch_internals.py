@@ -1,8 +1,8 @@
 """Every use of torch's private API. Checked on torch 2.11 to 2.14."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterable
+from numbers import Number
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from tritensor._layout.layout import Ints
+
 # An autograd.Function that records one level of torch.func and no more, as torch's own operators do.
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 
@@ -27,6 +29,7 @@ is_deterministic = torch._C._get_deterministic_algorithms
 
 _has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)
 _PLAIN = torch.Tensor, torch.nn.Parameter
+_NUMBERS = float, int
 # Subclasses with which torch itself stands in for a plain tensor.
 _STAND_INS = {
     "torch._subclasses.fake_tensor": "FakeTensor",
@@ -42,14 +45,28 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def must_see(values: Iterable[object]) -> bool:
-    """Whether torch may need to see an op on these arguments, so that going straight to memory would be wrong."""
-    for value in values:
-        if value is not None and issubclass(type(value), torch._C.TensorBase):
-            recorded = value.requires_grad and torch.is_grad_enabled()  # type: ignore[attr-defined]
-            if recorded or type(value) not in _PLAIN or is_watched():
-                return not thread.in_kernel
-    return False
+# Who must see a call. Autograd alone can be told directly, and the others only through an operator.
+AUTOGRAD, DISPATCHER = "autograd", "dispatcher"
+
+
+def watcher_of(arguments: Iterable[Any]) -> str | None:
+    """For a call with these arrays and numbers. With None, it may go straight to memory."""
+    has_tensor = has_subclass = has_foreign = requires_grad = False
+    for value in arguments:
+        if type(value) in _PLAIN:
+            has_tensor, requires_grad = True, requires_grad or value.requires_grad
+        elif value is None or type(value) in _NUMBERS:
+            pass
+        elif issubclass(type(value), torch._C.TensorBase):
+            has_subclass = True
+        elif not isinstance(value, Number):
+            has_foreign = True
+    if has_subclass or (has_tensor and is_watched()):
+        return None if thread.in_kernel else DISPATCHER
+    if requires_grad and torch.is_grad_enabled() and not thread.in_kernel:
+        # Autograd can keep only torch's tensors for the backward.
+        return DISPATCHER if has_foreign else AUTOGRAD
+    return None
 
 
 def is_watched() -> bool:
@@ -105,7 +122,7 @@ def is_eager(tensor: torch.Tensor) -> bool:
         return False
     with torch._C.DisableTorchFunctionSubclass():
         plain = tensor.detach()
-    return not (must_see([plain]) or plain.is_meta or plain._is_zerotensor() or not torch._C._has_storage(plain))
+    return not (watcher_of([plain]) or plain.is_meta or plain._is_zerotensor() or not torch._C._has_storage(plain))
 
 
 def is_recorded_leaf(tensor: torch.Tensor) -> bool:
@@ -124,9 +141,11 @@ def is_pending_type(cls: type) -> bool:
     return cls.__name__ == "AsyncCollectiveTensor" and is_known_type(cls)
 
 
-def has_data_dependent_sizes(tensor: torch.Tensor) -> bool:
-    shapes = sys.modules.get("torch.fx.experimental.symbolic_shapes")
-    return shapes is not None and bool(shapes.has_free_unbacked_symbols(tensor))
+def depend_on_data(numbers: Ints) -> bool:
+    """Whether any of these traced sizes or strides is known only when the graph runs."""
+    if not any(isinstance(number, torch.SymInt) for number in numbers):
+        return False
+    return torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(numbers)
 
 
 def is_known(condition: bool) -> bool:
@@ -143,30 +162,21 @@ def is_symbolic(number: Any) -> bool:
     return isinstance(number, torch.SymFloat | torch.SymInt)
 
 
-def autograd_kernel(operator: Any, record: Callable[..., Any]) -> Callable[..., Any]:
-    """The operator's kernel for the Autograd key. `record` applies a Function to the rest of the dispatch.
+def autograd_kernel(operator: Any, record: Callable[..., None]) -> Callable[..., Any]:
+    """The operator's kernel for the Autograd key. `record` takes the result, and then the operator's arguments.
 
     `torch.library.register_autograd` would silently give zeros in forward mode, and fail in `torch.func.grad`.
     """
 
     def kernel(keys: Any, *arguments: Any) -> Any:
-        modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-
-        def below(*arguments: Any) -> Any:
-            # A Function turns both modes off, but an outer level of torch.func still needs them.
-            with (
-                torch.set_grad_enabled(modes[0]),
-                forward_ad._set_fwd_grad_enabled(modes[1]),
-                torch._C._AutoDispatchBelowAutograd(),
-            ):
-                return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
-
+        with torch._C._AutoDispatchBelowAutograd():
+            result = operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
         listed = (each for argument in arguments for each in (argument if isinstance(argument, list) else [argument]))
-        tensors = (each for each in listed if isinstance(each, torch.Tensor))
-        if not any((modes[0] and each.requires_grad) or dual_parts(each)[1] is not None for each in tensors):
-            return below(*arguments)
-        with enable_single_level_autograd_function():
-            return record(below, *arguments)
+        tensors, backward_mode = (each for each in listed if isinstance(each, torch.Tensor)), torch.is_grad_enabled()
+        if any((backward_mode and each.requires_grad) or dual_parts(each)[1] is not None for each in tensors):
+            with enable_single_level_autograd_function():
+                record(result, *arguments)
+        return result
 
     return kernel
 

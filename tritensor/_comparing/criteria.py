@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from tritensor._arrays import kinds
-from tritensor._moves.move import as_number
+from tritensor._moves.extras import as_float
 from tritensor._plan.elements import Element
 from tritensor._plan.tasks import Tolerance
 
@@ -53,7 +53,7 @@ def criterion_of(rtol: float, atol: float, norm_rtol: float | None, equal_nan: b
 
 def _as_tolerance(name: str, value: Any) -> float:
     try:
-        number = as_number(name, value.item() if kinds.is_array(value) and not value.shape else value)
+        number = as_float(name, value.item() if kinds.is_array(value) and not value.shape else value)
     except TypeError:
         raise TypeError(f"{name} must be one real number, not {value!r}") from None
     if not number >= 0:

@@ -4,8 +4,8 @@ from typing import Any
 
 from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
+from tritensor._moves.extras import NO_EXTRAS
 from tritensor._moves.in_memory import check_writable
-from tritensor._moves.move import NO_EXTRAS
 from tritensor._moves.planner import plan_copy
 from tritensor._moves.watching import Call, notify, watchers
 from tritensor._plan.elements import BOOL, promote

@@ -14,17 +14,8 @@ from tritensor._layout import views
 from tritensor._layout.arguments import IntsLike, as_ints
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves import route
-from tritensor._moves.move import (
-    Box,
-    Extras,
-    Move,
-    Overhang,
-    Rule,
-    check_per_sample,
-    check_spares_samples,
-    checked,
-    from_the_end,
-)
+from tritensor._moves.extras import SAMPLES, STARTS, Extras, given
+from tritensor._moves.move import Box, Move, Overhang, Rule, checked, from_the_end
 from tritensor._plan.forms import Form
 from tritensor._plan.regions import Window
 from tritensor._types import Array, DType, Kind, MemoryFormat, Number, Out, Term
@@ -92,7 +83,8 @@ def crop(
     per_sample = kinds.is_array(starts) and not (isinstance(starts, np.ndarray) and starts.ndim < 2)
     shared = None if per_sample else as_ints(starts, "starts")
     options = shared, as_ints(size, "size"), as_ints(flip, "flip"), dtype, memory_format
-    return route.run(_check, options, (x,), Extras(scale, bias, samples, starts if per_sample else None, fill), out)
+    extras = given(scale=scale, bias=bias, samples=samples, starts=starts if per_sample else None, fill=fill)
+    return route.run(_check, options, (x,), extras, out)
 
 
 @dataclass(frozen=True)
@@ -152,14 +144,14 @@ def _check(
         raise ValueError(f"size {size} is negative; sizes must be 0 or more")
     cropped, flips = tuple(range(-count, 0)), from_the_end(flips, len(x.shape))
     if starts is None:
-        check_per_sample("starts", extras.starts, ("int", "uint"), (count,), x)
-        check_spares_samples("starts", cropped, x)
+        STARTS.check_entries(extras["starts"], x, (count,))
+        STARTS.check_spared(cropped, x)
     elif len(starts) != count:
         raise ValueError(f"starts {starts} do not match size {size}; give one start for each size")
-    if extras.samples is not None:
-        check_per_sample("samples", extras.samples, ("bool",), (), x)
-        check_spares_samples("samples", cropped + flips, x)
+    if "samples" in extras:
+        SAMPLES.check_entries(extras["samples"], x)
+        SAMPLES.check_spared(cropped + flips, x)
     starts = () if starts is None else tuple([min(max(starts[dim], -size[dim]), x.shape[dim]) for dim in cropped])
     dims = cropped + tuple([dim for dim in flips if dim < -count])
-    rule = Crop(dims, size, starts, flips, extras.samples is not None and len(flips) > 0)
+    rule = Crop(dims, size, starts, flips, "samples" in extras and len(flips) > 0)
     return checked(rule, sources, extras, out, dtype, memory_format)

@@ -11,18 +11,8 @@ from tritensor._layout import formats, views
 from tritensor._layout.arguments import IntsLike, as_ints
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves import route
-from tritensor._moves.move import (
-    NO_EXTRAS,
-    Box,
-    Extras,
-    Move,
-    Overhang,
-    Rule,
-    check_per_sample,
-    check_spares_samples,
-    checked,
-    from_the_end,
-)
+from tritensor._moves.extras import LENGTHS, NO_EXTRAS, SAMPLES, Extras, given
+from tritensor._moves.move import Box, Move, Overhang, Rule, checked, from_the_end
 from tritensor._plan.forms import Form
 from tritensor._plan.regions import Window
 from tritensor._types import Array, DType, Kind, MemoryFormat, Out, Term
@@ -80,7 +70,7 @@ def flip(
     [[2, 1, 3], [6, 5, 4]]
     """
     plain = scale is None and bias is None and samples is None and lengths is None
-    extras = NO_EXTRAS if plain else Extras(scale, bias, samples, lengths)
+    extras = NO_EXTRAS if plain else given(scale=scale, bias=bias, samples=samples, lengths=lengths)
     return route.run(check_flip, (as_ints(dims, "dims"), dtype, memory_format), (x,), extras, out)
 
 
@@ -123,7 +113,7 @@ def copy(
     >>> tt.copy(np.array([0, 51, 255], np.uint8), dtype="float16", scale=1 / 255)
     array([0. , 0.2, 1. ], dtype=float16)
     """
-    extras = NO_EXTRAS if scale is None and bias is None else Extras(scale, bias)
+    extras = NO_EXTRAS if scale is None and bias is None else given(scale=scale, bias=bias)
     return route.run(check_flip, ((), dtype, memory_format), (x,), extras, out)
 
 
@@ -162,6 +152,9 @@ class Flip(Rule):
         if self.some:
             yield Box(sources[0], target, wanted=False)
 
+    def backward(self, source: Ints) -> Flip:
+        return self
+
 
 @dataclass(frozen=True)
 class FlipByLength(Rule):
@@ -175,20 +168,22 @@ class FlipByLength(Rule):
         yield Box(past_the_end, target, overhangs=(Overhang(dim, less_the_length._replace(start=steps)),))
         yield Box(source, target, overhangs=(Overhang(dim, less_the_length, moves=False),))
 
+    def backward(self, source: Ints) -> FlipByLength:
+        return self
+
 
 def check_flip(
     sources: Sequence[Form], extras: Extras, out: Form | None, dims: Ints, dtype: object, memory_format: object
 ) -> Move:
     (x,) = sources
     dims = from_the_end(dims, len(x.shape))
-    rule: Rule = Flip(dims, extras.samples is not None and len(dims) > 0)
-    if extras.samples is not None:
-        check_per_sample("samples", extras.samples, ("bool",), (), x)
-        check_spares_samples("samples", dims, x)
-    if extras.starts is not None:
-        check_per_sample("lengths", extras.starts, ("int", "uint"), (), x)
-        check_spares_samples("lengths", dims, x)
-        if extras.samples is not None:
+    rule: Rule = Flip(dims, "samples" in extras and len(dims) > 0)
+    for extra in (SAMPLES, LENGTHS):
+        if extra.name in extras:
+            extra.check_entries(extras[extra.name], x)
+            extra.check_spared(dims, x)
+    if "lengths" in extras:
+        if "samples" in extras:
             raise ValueError("lengths and samples do not combine; give a length of 0 to each sample that stays")
         if len(dims) != 1:
             raise ValueError(f"lengths count the steps of one dim, but {len(dims)} dims are given")

@@ -12,7 +12,8 @@ from tritensor._layout import formats, views
 from tritensor._layout.arguments import as_int, wrap_dim
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves import route
-from tritensor._moves.move import NO_EXTRAS, Box, Extras, Move, Rule, checked
+from tritensor._moves.extras import NO_EXTRAS, Extras
+from tritensor._moves.move import Box, Move, Rule, checked
 from tritensor._plan.elements import Element, promote
 from tritensor._plan.forms import Form
 from tritensor._types import Array, DType, Kind, MemoryFormat, Out

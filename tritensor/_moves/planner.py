@@ -6,7 +6,8 @@ from math import gcd
 
 from tritensor._layout import views
 from tritensor._layout.layout import Ints, Layout
-from tritensor._moves.move import ROLES, Box, Extras, Move
+from tritensor._moves.extras import Extras
+from tritensor._moves.move import Box, Move
 from tritensor._plan.elements import WORDS, working_float
 from tritensor._plan.forms import VECTOR_BYTES, Form
 from tritensor._plan.regions import Plan, Region, plan_of
@@ -24,7 +25,7 @@ def plan_move(move: Move, sources: Sequence[Form], extras: Extras, target: Form)
     boxes = _boxes(move, layouts, target.layout)
     # A term takes the place of the array that it follows, and the rule then cuts the same boxes from it.
     terms: list[dict[str, Layout]] = [{} for _ in boxes]
-    for role, term in (("scale", extras.scale), ("bias", extras.bias)):
+    for role, term in ((role, extras.get(role)) for role in ("scale", "bias")):
         if isinstance(term, Form) and move.terms_follow_source:
             seen = [box.read for box in _boxes(move, [views.expand(term.layout, sources[0].shape)], target.layout)]
         elif isinstance(term, Form):
@@ -44,7 +45,7 @@ def plan_copy(source: Form, target: Form) -> Plan:
 
 def plan_in_place(move: Move, sources: Sequence[Form], extras: Extras, out: Form) -> Plan | None:
     """For a flip of an array into itself, which needs no temporary. None for any other move."""
-    (source, *others), plain = sources, not any(extra is not None for extra in extras)
+    (source, *others), plain = sources, not extras
     if others or not plain or (source.layout, source.element) != (out.layout, out.element) or not out.count:
         return None
     box, *more = _boxes(move, [source.layout], out.layout)
@@ -69,7 +70,7 @@ def reads_where_it_writes(plan: Plan, role: int | str, distance: int) -> bool:
     for region in plan.regions:
         if isinstance(role, int) and region.source != role:
             continue
-        if region.windows or role in ("samples", "starts"):
+        if region.windows or role in ("samples", "lengths", "starts"):
             return False
         walk, place = region.walk, 0 if isinstance(role, int) else 2 + getattr(region.task, role).track
         side = (walk.source, walk.target, *walk.tracks)[place]
@@ -104,15 +105,16 @@ def _region(move: Move, box: Box, terms: dict[str, Layout], arrays: Sequence[For
     # A box that is only filled reads nothing, but its walk needs a source all the same.
     index = -1 if box.source is None else box.source
     source, target, shape = arrays[index], arrays[-1], box.write.shape
-    given = {role: extra for role, extra in zip(ROLES, extras, strict=False) if extra is not None}
+    given = {"starts" if role == "lengths" else role: extra for role, extra in extras.items() if role != "fill"}
+    shifts = given.get("starts")
     # Per-sample values vary along dim 0 and, under `vmap`, along further leading dims.
-    batch_rank = len(extras.starts.shape) - box.has_columns if extras.starts else 0
+    batch_rank = len(shifts.shape) - box.has_columns if shifts else 0
     seen = dict(terms)
     if box.wanted is not None:
-        seen["samples"] = _on_dims(shape, 0, extras.samples.strides)
+        seen["samples"] = _on_dims(shape, 0, given["samples"].strides)
     tracked = list(seen)
-    if extras.starts:
-        seen["starts"] = _on_dims(shape, 0, extras.starts.strides[:batch_rank])
+    if shifts:
+        seen["starts"] = _on_dims(shape, 0, shifts.strides[:batch_rank])
 
     positions = [_on_dims(shape, overhang.dim, (1,)) for overhang in box.overhangs]
     walked = box.read, box.write, *(seen[role] for role in tracked), *positions
@@ -129,7 +131,7 @@ def _region(move: Move, box: Box, terms: dict[str, Layout], arrays: Sequence[For
     following = terms if move.terms_follow_source else {}
     for place, (dim, window, moves) in enumerate(box.overhangs):
         step = steps(dim, following).stepped(int(moves and batch_rank > 0), 1)
-        column = place * extras.starts.strides[-1] if batch else 0
+        column = place * shifts.strides[-1] if batch else 0
         windows.append(window._replace(column=column, source_step=step.source, extra_steps=step.tracks))
 
     overhanging = [overhang.dim for overhang in box.overhangs if overhang.moves]
@@ -150,8 +152,8 @@ def _region(move: Move, box: Box, terms: dict[str, Layout], arrays: Sequence[For
         )
         for place, (role, extra) in enumerate(given.items())
     }
-    scale, bias, samples, starts = map(found.get, ROLES)
-    task = Copy(scale, bias, samples, starts, extras.fill is not None, wanted=box.wanted, windows=len(windows))
+    scale, bias, samples, starts = map(found.get, ("scale", "bias", "samples", "starts"))
+    task = Copy(scale, bias, samples, starts, "fill" in extras, wanted=box.wanted, windows=len(windows))
     if task.terms:
         task = replace(task, work=working_float(source.element, target.element))
     if task.takes_fill and (windows or box.source is None):

@@ -12,7 +12,8 @@ from tritensor._arrays.untraced import fx_leaf
 from tritensor._layout.arguments import IntsLike, as_ints, wrap_dim
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves import route
-from tritensor._moves.move import NO_EXTRAS, Box, Extras, Move, Rule, checked, from_the_end
+from tritensor._moves.extras import NO_EXTRAS, Extras
+from tritensor._moves.move import Box, Move, Rule, checked, from_the_end
 from tritensor._plan.forms import Form
 from tritensor._types import Array, DType, Kind, MemoryFormat, Out
 

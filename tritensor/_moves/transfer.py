@@ -10,8 +10,9 @@ from tritensor._arrays.operand import Operand
 from tritensor._layout.formats import PRESERVE
 from tritensor._layout.layout import Layout
 from tritensor._moves import in_memory
+from tritensor._moves.extras import NO_EXTRAS, Extras
 from tritensor._moves.flip import check_flip
-from tritensor._moves.move import NO_EXTRAS, Box, Extras, Move, Rule, checked
+from tritensor._moves.move import Box, Move, Rule, checked
 from tritensor._plan.forms import Form
 from tritensor._selection import executor_for
 
@@ -50,7 +51,7 @@ def fill(target: Operand, number: complex | np.generic) -> None:
     if isinstance(number, np.integer) and target.form.element.kind in ("int", "uint"):
         # An item of another dtype is cast, and so wraps, where a Python int must fit.
         number = number.astype(target.form.element.name)
-    in_memory.run(_check_fill, (), [target], Extras(fill=number), target)
+    in_memory.run(_check_fill, (), [target], {"fill": number}, target)
 
 
 @dataclass(frozen=True)

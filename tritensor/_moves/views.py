@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 
 from tritensor._arrays import kinds
 from tritensor._arrays.dtypes import as_element
+from tritensor._arrays.operand import Operand
 from tritensor._arrays.untraced import fx_leaf
 from tritensor._layout import views
 from tritensor._layout.arguments import IntsLike, as_int, as_ints, wrap_dim
@@ -72,8 +73,8 @@ def reshape(
     plain = scale is None and bias is None and (dtype is None or as_element(dtype).name == form.element.name)
     if not plain or views.reshaped(form.layout, sizes) is None:
         copied = copy(x, dtype=dtype, memory_format="contiguous", scale=scale, bias=bias)
-        # Under `explain` there is no result.
-        return copied if copied is None else copied.reshape(sizes)
+        # Under `explain` there is no array to reshape.
+        return copied if isinstance(copied, Operand) else copied.reshape(sizes)
     return x.reshape(sizes)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tritensor._moves.move import Extras, Move
+from tritensor._moves.extras import Extras
+from tritensor._moves.move import Move
 from tritensor._plan.forms import Form
 
 

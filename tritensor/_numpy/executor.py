@@ -1,7 +1,6 @@
 """The NumPy executor."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any
 
 from tritensor._arrays.operand import Operand
@@ -15,7 +14,6 @@ from tritensor._numpy.regions import HostRegion, view_at
 from tritensor._numpy.swap import swap
 from tritensor._numpy.threads import quietly
 from tritensor._numpy.windows import window_jobs
-from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.regions import Plan
 from tritensor._plan.tasks import Compare, Copy, Equal, Fingerprint, Swap
 
@@ -25,7 +23,10 @@ _FEW_BYTES = 2**16
 
 class NumpyExecutor(Executor):
     def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
-        regions, only_assigns = _prepared(plan)
+        prepared = plan.prepared.get(self)
+        if prepared is None:
+            prepared = plan.prepared[self] = _prepared(plan)
+        regions, only_assigns = prepared
         target = arrays[-1].address
         if only_assigns:
             for each in regions:
@@ -37,7 +38,6 @@ class NumpyExecutor(Executor):
                 quietly(_run_other, each, arrays[0].address, target, extras)
 
 
-@lru_cache(CACHE_SIZE)
 def _prepared(plan: Plan) -> tuple[list[HostRegion], bool]:
     regions = [HostRegion.of(region) for region in plan.regions]
     plain = all(

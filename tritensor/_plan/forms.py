@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from math import prod
 
+from tritensor._caches import CACHE_SIZE as CACHE_SIZE
 from tritensor._layout import formats
 from tritensor._layout.layout import Ints, Layout, check_shape, reach
 from tritensor._layout.overlap import overlaps_itself
 from tritensor._plan.elements import Element
 
 CPU = "cpu"
-# Entries in each of the package's caches. Training shapes change every step, so none may grow for ever.
-CACHE_SIZE = 2048
 # The widest access that a GPU thread can make, and so the only alignment that matters.
 VECTOR_BYTES = 16
 

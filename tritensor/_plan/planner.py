@@ -1,18 +1,18 @@
 """The plans of `equal`, `compare` and `fingerprint`. The forms given to one have the same shape, with elements."""
 
-from functools import lru_cache
 from math import gcd
 
+from tritensor._caches import cached
 from tritensor._layout.formats import CONTIGUOUS, format_strides
 from tritensor._layout.layout import Ints, Layout
 from tritensor._plan.elements import BITS, ELEMENTS, WORDS, check_has_values, promote
-from tritensor._plan.forms import CACHE_SIZE, Form, form_of
+from tritensor._plan.forms import Form, form_of
 from tritensor._plan.regions import Plan, plan_of
 from tritensor._plan.tasks import Compare, Equal, Fingerprint, Tolerance
 from tritensor._plan.walk import VECTOR_BYTES, Walk, folded, walk_over
 
 
-@lru_cache(CACHE_SIZE)
+@cached
 def plan_equal(first: Form, second: Form, equal_nan: bool, bitwise: bool, alias: bool) -> Plan:
     """With `bitwise` the two have one dtype; with `alias` they are the same elements."""
     walk = walk_over([first, second])
@@ -25,7 +25,7 @@ def plan_equal(first: Form, second: Form, equal_nan: bool, bitwise: bool, alias:
     return plan_of(Equal(BITS if common.kind in ("int", "uint") else common, equal_nan, True, alias), folded(walk))
 
 
-@lru_cache(CACHE_SIZE)
+@cached
 def plan_compare(actual: Form, expected: Form, equal_nan: bool, tolerance: Tolerance) -> Plan:
     shape, elements = actual.shape, (actual.element, expected.element)
     check_has_values(*elements)
@@ -53,7 +53,7 @@ def _has_dense_rows(form: Form) -> bool:
     return [stride for size, stride in zip(form.shape, form.strides, strict=True) if size > 1][-1:] == [1]
 
 
-@lru_cache(CACHE_SIZE)
+@cached
 def plan_fingerprint(array: Form, whole: Ints, corner: Ints) -> Plan:
     """The array is the box that starts at index `corner` of one whose shape is `whole`."""
     element = array.element

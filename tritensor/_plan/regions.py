@@ -3,9 +3,9 @@
 Rolling `[a, b, c, d, e]` by 2 is two regions: one copies `a, b, c` to places 2 to 4, and one `d, e` to places 0 and 1.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tritensor._layout.layout import Ints
 from tritensor._plan.tasks import Copy, Swap, Task, traffic
@@ -62,6 +62,8 @@ class Plan:
     """Its regions have tasks of one class. No two write the same item, so they may run in any order, or at once."""
 
     regions: tuple[Region, ...]
+    # What each executor has worked out from them, which so lasts just as long as the plan is cached.
+    prepared: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @property
     def writes(self) -> bool:

@@ -12,16 +12,17 @@ from torch import Tensor
 
 from tritensor._arrays import kinds, torch_internals
 from tritensor._arrays.exports import to_torch
-from tritensor._arrays.torch_tensors import check_not_recorded, check_strided, element_of
+from tritensor._arrays.torch_tensors import check_strided, element_of
 from tritensor._arrays.untraced import constant_when_traced, untraced
 from tritensor._comparing.equal_in_memory import check_equal
 from tritensor._layout import formats
 from tritensor._layout.layout import Ints
 from tritensor._layout.overlap import overlaps_itself
 from tritensor._moves import in_memory
-from tritensor._moves.move import Check, Extras
+from tritensor._moves.extras import EXTRAS, Extras, described
+from tritensor._moves.move import Check
 from tritensor._plan.forms import Form
-from tritensor._torch import operators, transforms
+from tritensor._torch import gradients, operators, transforms
 
 
 class _TracedForm(Form):
@@ -60,27 +61,21 @@ def run(check: Check, options: tuple[Any, ...], sources: Sequence[Any], extras: 
     """As `route.run`, whose first source and `out` are torch tensors."""
     tensors = [_as_tensor(source) for source in sources]
     x, forms = tensors[0], [form_of(tensor) for tensor in tensors]
-    extras = extras._replace(scale=_unless_symbolic(extras.scale, x), bias=_unless_symbolic(extras.bias, x))
-    extras = in_memory.described(extras, _as_tensor)
-    extra_forms = extras.map(lambda role, extra: form_of(extra) if isinstance(extra, Tensor) else extra)
+    extras = described({name: _unless_symbolic(name, value, x) for name, value in extras.items()}, _as_tensor)
+    extra_forms = {name: form_of(value) if isinstance(value, Tensor) else value for name, value in extras.items()}
     move = check(forms, extra_forms, None if out is None else form_of(out), *options)
     if move is None:
         # It is in that format already. `torch.jit.trace` must still record a call, for inputs that will not be.
         name = formats.as_format(options[0])
         return x.contiguous(memory_format=getattr(torch, "contiguous_format" if name == formats.CONTIGUOUS else name))
 
-    if move.in_place:
-        if torch_internals.is_recorded_leaf(x):
-            raise ValueError("flip_ would change a leaf that requires grad; use flip, or call it under torch.no_grad()")
-    elif out is not None:
-        for each in (*tensors, *extras, out):
-            if isinstance(each, Tensor):
-                check_not_recorded(each)
+    if out is not None:
+        gradients.check_write(move, tensors, extras, out)
     if kinds.dtensors_exist():
         # Imported even for plain tensors, which under torch.func may hide a DTensor.
         from tritensor._torch import dtensors
 
-        if any(kinds.is_dtensor(each) for each in (*tensors, *extras, out)):
+        if any(kinds.is_dtensor(each) for each in (*tensors, *extras.values(), out)):
             return dtensors.run(move, tensors, extras, out)
     return operators.apply(move, tensors, extras) if out is None else transforms.write(move, tensors, extras, out)
 
@@ -90,7 +85,7 @@ def split(x: Tensor, dim: int, sizes: Ints, drops_dim: bool) -> tuple[Tensor, ..
         from tritensor._torch import dtensors
 
         return dtensors.split(x, dim, sizes, drops_dim)
-    return transforms.split(x, dim, sizes, drops_dim)
+    return gradients.split(x, dim, sizes, drops_dim)
 
 
 def equal(a: Tensor, b: Tensor, equal_nan: bool, bitwise: bool, out: Tensor | None) -> Any:
@@ -104,11 +99,12 @@ def equal(a: Tensor, b: Tensor, equal_nan: bool, bitwise: bool, out: Tensor | No
     return bool(answer) if out is None else out.copy_(answer)
 
 
-def _unless_symbolic(term: object, x: Tensor) -> object:
+def _unless_symbolic(name: str, value: object, x: Tensor) -> object:
     """As an operator's argument, each new value of a number would be compiled anew."""
-    if isinstance(term, float | int | torch.SymFloat | torch.SymInt) and torch_internals.is_symbolic(term):
-        return torch.ones((), dtype=torch.float64, device=x.device).mul(term)
-    return term
+    extra, is_number = EXTRAS[name], isinstance(value, float | int | torch.SymFloat | torch.SymInt)
+    if is_number and extra.takes_number and extra.takes_array and torch_internals.is_symbolic(value):
+        return torch.ones((), dtype=torch.float64, device=x.device).mul(value)  # type: ignore[arg-type]
+    return value
 
 
 def _as_tensor(array: object) -> Tensor:

@@ -14,8 +14,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from tritensor._arrays.dtypes import as_element
 from tritensor._layout import formats
 from tritensor._layout.layout import Ints, Layout
-from tritensor._moves.move import Extras, Move
-from tritensor._torch import operators, transforms
+from tritensor._moves.extras import EXTRAS, Extras
+from tritensor._moves.move import Move
+from tritensor._torch import gradients, operators, transforms
 
 _CURE = "redistribute the DTensor first, to Replicate() or to a Shard of another dim"
 
@@ -36,8 +37,7 @@ def run(move: Move, sources: Sequence[Any], extras: Extras, out: Any = None) -> 
             )
         if move.in_place and x.requires_grad and torch.is_grad_enabled():
             return out.copy_(run(move, sources, extras))  # type: ignore[no-any-return]
-    # Terms line up with the last dims of the result, and per-sample values with the first.
-    local_extras = extras.map(lambda role, extra: _shard_beside(x, extra, role in ("samples", "starts")))
+    local_extras = {name: _shard_beside(x, value, EXTRAS[name].leading) for name, value in extras.items()}
     if out is not None:
         # A DTensor's version is counted apart from its shard's.
         if not torch.compiler.is_compiling():
@@ -58,7 +58,7 @@ def split(x: Any, dim: int, sizes: Ints, drops_dim: bool) -> tuple[Tensor, ...]:
     _check_unsharded(x, [dim])
     placements = _shifted(x, dim, -1) if drops_dim else x.placements
     parts = []
-    for part, size in zip(transforms.split(_shard(x), dim, sizes, drops_dim), sizes, strict=True):
+    for part, size in zip(gradients.split(_shard(x), dim, sizes, drops_dim), sizes, strict=True):
         shape = (*x.shape[:dim], *([] if drops_dim else [size]), *x.shape[dim + 1 :])
         strides = tuple([stride for place, stride in enumerate(x.stride()) if place != dim or not drops_dim])
         parts.append(DTensor.from_local(part, x.device_mesh, placements, shape=torch.Size(shape), stride=strides))
@@ -80,7 +80,7 @@ def _placements(move: Move, sources: Sequence[Any], extras: Extras) -> tuple[Any
                 f"array {place} has placements {source.placements} and array 0 has {x.placements}, or another mesh; "
                 "redistribute them alike first"
             )
-    changes = extras.scale is not None or extras.bias is not None or bool(extras.fill)
+    changes = "scale" in extras or "bias" in extras or bool(extras.get("fill"))
     changes = changes or any(as_element(source.dtype).name != move.element.name for source in sources)
     for placement in x.placements:
         if placement.is_partial() and changes:
@@ -127,14 +127,14 @@ def _shard_beside(x: Any, extra: Any, leading: bool) -> Any:
     if extra.device_mesh != mesh:
         raise ValueError(f"an argument is on {extra.device_mesh}, but x is on {mesh}; use one mesh")
     extra = extra[(None,) * (x.ndim - extra.ndim)] if extra.ndim < x.ndim and not leading else extra
-    placements, gradients = [], []
+    placements, of_gradient = [], []
     for place in x.placements:
         dim = _sharded_dim(place, x.ndim)
         varies = dim is not None and (dim == 0 if leading else extra.shape[dim] == x.shape[dim])
         placements.append(place if varies else Replicate())
         # What is broadcast over the shards gets a part of its gradient from each.
-        gradients.append(place if varies else Replicate() if dim is None else Partial())
-    return extra.redistribute(mesh, placements).to_local(grad_placements=gradients)
+        of_gradient.append(place if varies else Replicate() if dim is None else Partial())
+    return extra.redistribute(mesh, placements).to_local(grad_placements=of_gradient)
 
 
 def _sharded_dim(placement: Any, rank: int) -> int | None:

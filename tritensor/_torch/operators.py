@@ -5,65 +5,89 @@ custom operator writes to, so a traced write is torch's own `copy_`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritensor._arrays.dtypes import as_element
-from tritensor._arrays.torch_internals import has_data_dependent_sizes
+from tritensor._arrays.torch_internals import depend_on_data
 from tritensor._arrays.torch_tensors import TORCH_DTYPES
 from tritensor._arrays.untraced import untraced
 from tritensor._comparing import equal_in_memory
 from tritensor._layout.layout import Layout
 from tritensor._moves import in_memory
-from tritensor._moves.move import NO_EXTRAS, Extras, Move, Rule
+from tritensor._moves.extras import EXTRAS, NO_EXTRAS, Extras
+from tritensor._moves.move import Move, Rule
 from tritensor._moves.watching import Call, notify, watchers
 from tritensor._plan.forms import VECTOR_BYTES, Form
 
 LIBRARY = torch.library.Library("tritensor", "DEF")
 
-# A term is a tensor, a number or absent. A rule is its name, the numbers in its fields, and how many each field has.
-_ARGUMENTS = (
-    "Tensor? scale, Tensor? bias, Tensor? samples, Tensor? starts, Scalar? scale_number, Scalar? bias_number, "
-    "Scalar? fill, str rule, SymInt[] numbers, int[] counts, SymInt[]? shape, ScalarType dtype, int[]? order, "
-    "bool terms_follow_source"
+# Each extra has an optional argument for a tensor, for a number, or for both.
+_AS_TENSORS = [name for name, extra in EXTRAS.items() if extra.takes_array]
+_AS_NUMBERS = [name for name, extra in EXTRAS.items() if extra.takes_number]
+_SCHEMA = ", ".join(
+    [
+        # A rule is its name, the numbers in its fields, and how many each field has.
+        "str rule, SymInt[] numbers, int[] counts",
+        "SymInt[]? shape, ScalarType dtype, int[]? order, bool terms_follow_source",
+        *(f"Tensor? {name}" for name in _AS_TENSORS),
+        *(f"Scalar? {name}_number" for name in _AS_NUMBERS),
+    ]
 )
 _ONE_NUMBER = -1
 
 
+class Arguments(NamedTuple):
+    """An operator's, in the order of its schema."""
+
+    sources: Any  # a tensor, or a list of them
+    rule: str
+    numbers: list[int]
+    counts: list[int]
+    shape: list[int] | None  # only where the rule's result is broadcast, so that a trace holds no sizes
+    dtype: torch.dtype
+    order: list[int] | None
+    terms_follow_source: bool
+    extras: dict[str, Any]
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> "Arguments":
+        """It also sorts anything else that comes one for each argument, such as the batch dims of `vmap`."""
+        fixed = len(cls._fields) - 1
+        found = {name: x for name, x in zip(_AS_TENSORS + _AS_NUMBERS, values[fixed:], strict=True) if x is not None}
+        return cls._make([*values[:fixed], {name: found[name] for name in EXTRAS if name in found}])
+
+    def unpacked(self) -> tuple[Move, Sequence[Tensor], Extras]:
+        """The inverse of `apply`."""
+        sources, left = self.sources if isinstance(self.sources, list | tuple) else [self.sources], iter(self.numbers)
+        fields = [next(left) if count == _ONE_NUMBER else tuple(islice(left, count)) for count in self.counts]
+        rule = Rule.named[self.rule](*fields)  # type: ignore[arg-type]
+        shape = rule.shape([tuple(source.shape) for source in sources]) if self.shape is None else tuple(self.shape)
+        order = None if self.order is None else tuple(self.order)
+        return Move(rule, shape, as_element(self.dtype), order, self.terms_follow_source), sources, self.extras
+
+
 def apply(move: Move, sources: Sequence[Tensor], extras: Extras = NO_EXTRAS, *, broadcasts: bool = False) -> Tensor:
-    """Calls the operator. The move's shape counts only where it `broadcasts`, so that a trace holds no sizes."""
+    """Calls the operator. The move's shape counts only where it `broadcasts`."""
     fields = [getattr(move.rule, name) for name in move.rule.__match_args__]
+    # Adding 0 makes a bool an int.
     numbers = [number for field in fields for number in (field if isinstance(field, tuple) else (field + 0,))]
     counts = [len(field) if isinstance(field, tuple) else _ONE_NUMBER for field in fields]
-    terms = extras.scale, extras.bias
     arguments = (
-        *[term if isinstance(term, Tensor) else None for term in terms],
-        extras.samples,
-        extras.starts,
-        *[None if isinstance(term, Tensor) else term for term in terms],
-        extras.fill,
         *(type(move.rule).__name__, numbers, counts, move.shape if broadcasts else None),
         *(TORCH_DTYPES[move.element.name], move.order, move.terms_follow_source),
+        *[extras[name] if isinstance(extras.get(name), Tensor) else None for name in _AS_TENSORS],
+        *[None if isinstance(extras.get(name), Tensor) else extras.get(name) for name in _AS_NUMBERS],
     )
     result: Tensor = join(list(sources), *arguments) if move.rule.joins else single(sources[0], *arguments)
     return result
 
 
-def unpacked(sources: Tensor | Sequence[Tensor], *arguments: Any) -> tuple[Move, Sequence[Tensor], Extras]:
-    """The inverse of `apply`."""
-    scale, bias, samples, starts, scale_number, bias_number, fill, name, numbers, counts, *result = arguments
-    sources, (shape, dtype, order, follow) = [sources] if isinstance(sources, Tensor) else sources, result
-    left = iter(numbers)
-    fields = (next(left) if count == _ONE_NUMBER else tuple([next(left) for _ in range(count)]) for count in counts)
-    rule = Rule.named[name](*fields)
-    shape = rule.shape([tuple(source.shape) for source in sources]) if shape is None else tuple(shape)
-    move = Move(rule, shape, as_element(dtype), None if order is None else tuple(order), follow)
-    extras = Extras(
-        scale_number if scale is None else scale, bias_number if bias is None else bias, samples, starts, fill
-    )
-    return move, sources, extras
+def unpacked(*arguments: Any) -> tuple[Move, Sequence[Tensor], Extras]:
+    return Arguments.of(arguments).unpacked()
 
 
 def _move(*arguments: Any) -> Any:
@@ -76,7 +100,7 @@ def _fake_move(*arguments: Any) -> Tensor:
     result = _empty_result(move, sources)
     # A script that runs on the meta device is watched, but the fake tensors of a trace are not.
     if watchers and all(type(x) in (Tensor, torch.nn.Parameter) for x in (*sources, result)):
-        forms = extras.map(lambda role, x: _meta_form(x) if isinstance(x, Tensor) else x)
+        forms = {name: _meta_form(x) if isinstance(x, Tensor) else x for name, x in extras.items()}
         notify(Call(move, [_meta_form(x) for x in sources], forms, _meta_form(result)))
     return result
 
@@ -90,7 +114,7 @@ def _empty_result(move: Move, sources: Sequence[Tensor]) -> Tensor:
     first, dtype = sources[0], TORCH_DTYPES[move.element.name]
     if move.order is not None:
         return torch.empty_permuted(move.shape, move.order[::-1], dtype=dtype, device=first.device)
-    if has_data_dependent_sizes(first) and type(move.rule).shape is Rule.shape:
+    if depend_on_data((*first.shape, *first.stride())) and type(move.rule).shape is Rule.shape:
         return torch.empty_like(first, dtype=dtype)
     strides = move.strides([Layout(tuple(source.shape), source.stride()) for source in sources])
     return first.new_empty_strided(move.shape, strides, dtype=dtype)
@@ -115,6 +139,6 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Tensor]) 
 
 
 # Two, because torch's older vmap, which `jacobian(vectorize=True)` uses, can loop only over an operator with no list.
-single = _define(f"move(Tensor x, {_ARGUMENTS}) -> Tensor", _move, _fake_move)
-join = _define(f"join(Tensor[] parts, {_ARGUMENTS}) -> Tensor", _move, _fake_move)
+single = _define(f"move(Tensor x, {_SCHEMA}) -> Tensor", _move, _fake_move)
+join = _define(f"join(Tensor[] parts, {_SCHEMA}) -> Tensor", _move, _fake_move)
 equal = _define("equal(Tensor a, Tensor b, bool equal_nan, bool bitwise) -> Tensor", _equal, _fake_equal)

@@ -1,14 +1,13 @@
 """Launching on a GPU: the only code that needs one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 from tritensor._arrays.devices import gpu_index
 from tritensor._arrays.operand import Operand
+from tritensor._caches import clear_caches
 from tritensor._executor import Executor, Extras
 from tritensor._optional import require
-from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.regions import Plan
 from tritensor._triton import grids, internals, tuning
 from tritensor._triton.launch import Launch, as_numbers, launches_for
@@ -25,22 +24,20 @@ class GpuExecutor(Executor):
         self._setting = setting
 
     def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+        launches = plan.prepared.get(self)
+        if launches is None:
+            launches = plan.prepared[self] = _prepared(plan, arrays[-1].form.device, self._setting)
         numbers = as_numbers(extras) if extras else ()
-        for pointers, launch in _prepared(plan, arrays[-1].form.device, self._setting):
+        for pointers, launch in launches:
             launch(tuple([arrays[index].address + start for index, start in pointers]), numbers)
-
-    def by_address(self, plan: Plan, device: str) -> Callable[[int, int], None] | None:
-        return _by_address(plan, device, self._setting)
 
 
 def forget_launches() -> None:
     """After the tuning file has changed."""
     tuning.forget()
-    _prepared.cache_clear()
-    _by_address.cache_clear()
+    clear_caches()
 
 
-@lru_cache(CACHE_SIZE)
 def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[_Ready]:
     """All that is the same from call to call. Every launch is compiled first, so that a failure writes nothing."""
     for region in plan.regions:
@@ -61,17 +58,6 @@ def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[_Ready]:
     with require("torch").cuda.device(index):
         card, chosen = internals.active_driver().get_current_target(), setting or tuning.setting_for(plan, index)
         return [ready for launch in launches_for(plan, has_native_float8(card), chosen) for ready in loaded(launch)]
-
-
-@lru_cache(CACHE_SIZE)
-def _by_address(plan: Plan, device: str, setting: Setting | None) -> Callable[[int, int], None] | None:
-    (pointers, launch), *more = _prepared(plan, device, setting)
-    if more:
-        return None
-    if len(pointers) > 2:
-        return lambda *addresses: launch(tuple([addresses[index] + start for index, start in pointers]), ())
-    (_, source_start), (_, target_start) = pointers
-    return lambda source, target: launch((source + source_start, target + target_start), ())
 
 
 def _plain(nest: tuple[Any, ...]) -> tuple[Any, ...]:
