@@ -110,7 +110,7 @@ def test_random_views_under_random_configurations(path, only_boxes, seed, monkey
 
 
 @pytest.mark.every_triton
-@pytest.mark.parametrize("name", matrix(HARD, quick=["transpose_both_odd_bfloat16"]))
+@pytest.mark.parametrize("name", matrix(HARD, quick=["random_12"]))
 def test_no_hard_layout_is_on_a_cliff_or_spills(name):
     usage = cliffs.measure_workload(HARD[name])
     assert not usage.cliffs, usage

@@ -22,6 +22,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
+from triton._C.libtriton import ir, llvm
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import GPUDriver
 from triton.compiler import ASTSource, code_generator
@@ -49,6 +50,13 @@ os.register_at_fork(
 # The releases whose C launcher for NVIDIA has been run under the tests. It checks little, so a change can segfault.
 _TESTED_LAUNCHERS = ("3.6.0", "3.8.0", "3.9.0")
 
+# In MLIR's text: a store of one item to shared memory, with no mask.
+_ASSEMBLY_STORE = re.compile(
+    r'%\w+ = llvm\.inline_asm [^"\n]*"st\.shared::cta\.b\d+ \[ \$0 \+ 0 \], \$1;", "r,\w" '
+    r"(?P<address>%\w+), (?P<value>%\w+) : \(!llvm\.ptr<3>, (?P<type>vector<1xi(?:8|16)>)\) -> !llvm\.void"
+)
+_PLAIN_STORE = r"llvm.store \g<value>, \g<address> : \g<type>, !llvm.ptr<3>"
+
 _NARROW_FLOATS = {"bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
 _LARGEST = {"fp8e4nv": 448, "fp8e5": 57344}
 
@@ -73,8 +81,32 @@ def compile_variant(variant: Variant, target: GPUTarget) -> Any:
         # With no limit given, ptxas sometimes spills to reach the next step of occupancy.
         options["maxnreg"] = 128
     compiling.backend = target.backend
-    with _functions_named_by_nesting():
+    with _functions_named_by_nesting(), _shared_stores_joined():
         return triton.compile(source, target=target, options=options)
+
+
+@contextmanager
+def _shared_stores_joined() -> Iterator[None]:
+    """Triton 3.8 writes each store to shared memory as inline assembly, so LLVM cannot join a thread's neighbours.
+
+    `tl.gather` stores its source item by item, and bytes would take 4 or 8 times the instructions and the passes
+    through L1. This gives LLVM the plain stores that 3.6 and 3.9 do. What other threads compile is left alone.
+    """
+    if not triton.__version__.startswith("3.8."):
+        yield
+        return
+    to_module, thread = llvm.to_module, threading.get_ident()
+
+    def with_plain_stores(module: Any, context: Any) -> Any:
+        code, count = _ASSEMBLY_STORE.subn(_PLAIN_STORE, str(module))
+        if not count or threading.get_ident() != thread:
+            return to_module(module, context)
+        with tempfile.NamedTemporaryFile("w", suffix=".mlir") as file:
+            print(code, file=file, flush=True)
+            return to_module(ir.parse_mlir_module(file.name, module.context), context)
+
+    with patch.object(llvm, "to_module", with_plain_stores):
+        yield
 
 
 @contextmanager
