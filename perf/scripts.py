@@ -1,15 +1,19 @@
-"""Running a user's script or module in this process, as `python` would. `tritensor run` and `record` share it."""
+"""Handing the process over to a user's script. `tritensor run` and `record` share it."""
 
+import json
 import os
-import runpy
-import signal
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import click
+
+import tritensor
+from tritensor.perf import bootstrap
 
 # A command's `context_settings`, so that all that follows the script's name is the script's, flags included.
 SCRIPT_SETTINGS = {"allow_interspersed_args": False}
@@ -23,43 +27,52 @@ def takes_a_script(command: Callable[..., None]) -> Callable[..., None]:
 
 
 class Script(NamedTuple):
-    name: str  # of a module, or the absolute path of a file
+    name: str
     arguments: Sequence[str]
     module: bool
 
-    def run(self) -> int | str | None:
-        """Runs it as `__main__`, and gives what to pass to `sys.exit`. If it raises, the traceback is printed."""
-        sys.argv = [self.name, *self.arguments]
-        try:
-            if self.module:
-                runpy.run_module(self.name, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(self.name, run_name="__main__")
-        except SystemExit as leaving:
-            return leaving.code
-        except BaseException as error:
-            sys.excepthook(type(error), _from_the_script_down(error), error.__traceback__)
-            return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-        return 0
+    def start(
+        self, watcher: type[bootstrap.Watcher], options: dict[str, object], *, reports_on_sigterm: bool = False
+    ) -> NoReturn:
+        """Runs it in a fresh interpreter, beside a watcher that is made there from the options.
+
+        The interpreter takes this process's place, so the id, the streams, signals and the status are the script's.
+        """
+        settings = {
+            "watcher": f"{watcher.__module__}:{watcher.__name__}",
+            "options": options,
+            "home": str(Path(tritensor.__file__).parent.parent),
+            "module": self.module,
+            "reports_on_sigterm": reports_on_sigterm,
+        }
+        words = [self.name, *self.arguments]
+        line = [bootstrap.__file__, json.dumps(settings), *words]
+        if sys.argv[-len(words) :] != words:
+            # Another program has called the command as a function, and must outlive it.
+            sys.exit(subprocess.run([sys.executable, *line]).returncode)
+        os.execv(sys.executable, [sys.executable, *_interpreter_options(), *line])
 
 
 def find_script(script: str, arguments: Sequence[str], module: bool) -> Script:
-    """Puts the folder that Python would on `sys.path`. A script that is not there is a usage error."""
+    """A script that is not there is a usage error."""
     if module:
-        sys.path.insert(0, os.getcwd())
-        # Looking for a submodule would run its package, too early.
+        # Looking for a submodule would run its package.
         package = script.partition(".")[0]
-        if not (package and find_spec(package)):
+        if not (package and (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package))):
             raise click.UsageError(f"there is no module named {script!r}")
-        return Script(script, arguments, module)
-    if not os.path.exists(script):
+    elif not os.path.exists(script):
         raise click.UsageError(f"there is no file {script!r}; give a Python script, or -m and a module")
-    sys.path.insert(0, str(Path(script).resolve().parent))
-    return Script(os.path.abspath(script), arguments, module)
+    return Script(script, arguments, module)
 
 
-def _from_the_script_down(error: BaseException) -> BaseException:
-    """Drops this file's and runpy's frames from the top of the traceback."""
-    while error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-        error.__traceback__ = error.__traceback__.tb_next
-    return error
+def _interpreter_options() -> list[str]:
+    """The `-u` of `python -u -m tritensor`. Python takes `-m` alone, joined to the name, or joined to other flags."""
+    *options, program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if program.startswith("-"):
+        options.append(program.partition("m")[0])
+    elif program in ("tritensor", "tritensor.perf") and options:
+        options.append(options.pop().removesuffix("m"))
+    else:
+        # The installed command's first line may have flags, which are not the user's.
+        return []
+    return [option for option in options if option != "-"]

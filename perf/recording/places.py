@@ -34,12 +34,17 @@ def current_place() -> Place:
     return Place(name, name, is_node=True)
 
 
-def called_through(modules: tuple[str, ...]) -> bool:
-    """Whether one of these modules, or a submodule, lies between this call and the user's code."""
+def called_through(modules: tuple[str, ...], since: str = "") -> bool:
+    """Whether one of these modules, or a submodule, lies between this call and the user's code or `since`."""
     for module in map(_module_of, _frames()):
-        if module.startswith(modules) or not _in_library(module):
+        if module.startswith(modules) or not _in_library(module) or module == since:
             return module.startswith(modules)
     return False
+
+
+def called_under(modules: tuple[str, ...]) -> bool:
+    """Whether one of these modules, or a submodule, is anywhere on the stack."""
+    return any(_module_of(frame).startswith(modules) for frame in _frames())
 
 
 def _frames() -> Iterator[FrameType]:

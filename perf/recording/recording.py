@@ -1,18 +1,20 @@
 """`record`, and the recording that it fills."""
 
 import json
+import multiprocessing
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import StringIO
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console, Group
-from rich.text import Text
 
+from tritensor._arrays.untraced import torch_internals
 from tritensor._files import write_atomically
 from tritensor._layout.arguments import as_int
 from tritensor._optional import installed
@@ -24,13 +26,16 @@ from tritensor.perf.schema import Workload
 from tritensor.perf.workloads import FORMAT_VERSION, MOST_FILE_BYTES
 
 DEFAULT_MIN_BYTES = 2**20
+# Imports ask programs such as `ldconfig` and `git` for facts, and those make no moves.
+_BRIEF_CHILD_SECONDS = 0.1
 
 
 class Recording:
-    """The distinct moves seen so far, with the most bytes first. `str` of it is a table and a summary."""
+    """The moves seen so far. `str` of it is a table by source line, and a summary."""
 
     def __init__(self, tally: Tally) -> None:
-        self._tally = tally
+        self._tally, self._at_start = tally, _children()
+        self._is_over = False
 
     @property
     def workloads(self) -> list[dict[str, Any]]:
@@ -55,16 +60,22 @@ class Recording:
             warnings.warn(f"{path} is full: it has the largest {fitting:,} of {len(lines):,} moves", stacklevel=2)
 
     def __rich__(self) -> Group:
-        failure = self._tally.failure
-        missing = (
-            [Text(f"Some moves are missing, because they could not be described. At {failure}")] if failure else []
-        )
-        return Group(report(self._named(), self._tally.min_bytes), *missing)
+        self._note_unseen_work()
+        return report(self._tally, list(self._tally.gaps.values()))
 
     def __str__(self) -> str:
         text = StringIO()
         Console(file=text, width=200, force_terminal=False, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def _note_unseen_work(self) -> None:
+        if self._is_over:
+            return
+        now = _children()
+        if now.running - self._at_start.running or now.seconds - self._at_start.seconds > _BRIEF_CHILD_SECONDS:
+            self._tally.gaps["processes"] = "Other processes ran, and their moves are not seen."
+        if "torch" in sys.modules and torch_internals().has_generated_kernels():
+            self._tally.gaps["compiled"] = "The kernels that torch.compile generated are not seen."
 
     def _named(self) -> dict[str, Entry]:
         """A name such as "roll_3_attention" has the op, the rank by bytes, and the function that makes it."""
@@ -72,6 +83,15 @@ class Recording:
             f"{entry.case.op.rstrip('_')}_{rank}_{entry.ranked_places[0].function}": entry
             for rank, entry in enumerate(self._tally.entries(), 1)
         }
+
+
+class _Children(NamedTuple):
+    running: set[int | None]  # the ids of `multiprocessing`'s workers
+    seconds: float  # of work, by every child that has ended
+
+
+def _children() -> _Children:
+    return _Children({child.pid for child in multiprocessing.active_children()}, os.times().children_user)
 
 
 @contextmanager
@@ -93,4 +113,9 @@ def record(*, min_bytes: int = DEFAULT_MIN_BYTES) -> Iterator[Recording]:
             from tritensor.perf.recording.torch_moves import watching_torch
 
             stack.enter_context(watching_torch(tally))
-        yield Recording(tally)
+        recording = Recording(tally)
+        try:
+            yield recording
+        finally:
+            recording._note_unseen_work()
+            recording._is_over = True

@@ -1,6 +1,7 @@
-"""A recording for people: its largest moves, and how much there is to gain."""
+"""A recording for people: the lines that move the most, and how much there is to gain."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from rich.console import Group
 from rich.filesize import decimal
@@ -10,46 +11,93 @@ from rich.text import Text
 from tritensor._layout import formats
 from tritensor.perf.arrays import Strided
 from tritensor.perf.cases import JOINS, Case
-from tritensor.perf.recording.tally import OWN_CALL, Entry
+from tritensor.perf.recording.tally import OWN_CALL, ByIndex, Line, Move, Source, Tally
 from tritensor.perf.tables import plain_table
 
-_MOST_ROWS, _MOST_DENSE_ROWS, _MOST_PLACES = 20, 3, 3
+_MOST_ROWS, _MOST_DENSE_ROWS = 30, 3
+
+_TAKEN = "accelerate would take"
+_DENSE = "dense copies and casts, which torch already does at full speed"
+_ROWS = "gathers and scatters of rows, which tt.take_rows and tt.sum_rows make"
+_OTHER_BY_INDEX = "other gathers and scatters"
 
 
-def report(entries: dict[str, Entry], min_bytes: int) -> Group:
-    """`entries` go by their workloads' names, with the most bytes first."""
-    if not entries:
-        return Group(Text(f"No move of at least {decimal(min_bytes)} was made, so there is nothing to gain."))
-    dense = {name: entry for name, entry in entries.items() if _is_dense(entry)}
-    others = {name: entry for name, entry in entries.items() if name not in dense}
-    table = plain_table("calls", "bytes", first="move")
-    table.add_column("made at, and\nwould accelerate take it?", overflow="fold")
-    _add_rows(table, others, _MOST_ROWS)
+def report(tally: Tally, gaps: Sequence[str]) -> Group:
+    """`gaps` are sentences on what the record lacks."""
+    lines, shares = tally.lines(), Counter[str]()
+    for source, line in lines.items():
+        shares[_share_of(source, line)] += line.traffic
+    ending = [f"This record is partial. {' '.join(gaps)}"] if gaps else []
+    ending += _gain(shares, is_whole=not gaps)
+    if not lines:
+        smaller = f", and {_counted(tally.small_calls, 'smaller one')}" if tally.small_calls else ""
+        return Group(*map(Text, [f"Saw no move of at least {decimal(tally.min_bytes)}{smaller}.", *ending]))
+    dense = {source: line for source, line in lines.items() if _share_of(source, line) == _DENSE}
+    table = plain_table("calls", "bytes", first="made at, and the layout with the most bytes")
+    table.add_column("would accelerate take it?", overflow="fold")
+    _add_rows(table, {source: line for source, line in lines.items() if source not in dense}, _MOST_ROWS)
     _add_rows(table, dense, _MOST_DENSE_ROWS)
-    return Group(table, Text(), *map(Text, _summary(list(entries.values()), min_bytes)))
+    calls, places = sum(line.calls for line in lines.values()), len({source.place for source in lines})
+    summary = [
+        f"{_counted(calls, 'move')} of at least {decimal(tally.min_bytes)}, from {_counted(places, 'place')}, "
+        f"read and wrote {decimal(shares.total())}:",
+        *(f"{share / shares.total():6.0%} {decimal(share):>9}  {kind}" for kind, share in shares.most_common()),
+    ]
+    return Group(table, Text(), *map(Text, [*summary, *ending]))
 
 
-def _is_dense(entry: Entry) -> bool:
-    """Whether it is torch's copy or cast of one run of memory to another, which nothing can speed up."""
-    case = entry.case
-    plain = case.op == "copy" and not case.flips and entry.why_not != OWN_CALL
+def _share_of(source: Source, line: Line) -> str:
+    move = _main_move(line)
+    if isinstance(move, ByIndex):
+        return _ROWS if move.replacement else _OTHER_BY_INDEX
+    if source.why_not is None or source.why_not == OWN_CALL:
+        return source.why_not or _TAKEN
+    return _DENSE if _is_dense(move) else f"would stay with torch: {source.why_not}"
+
+
+def _gain(shares: Counter[str], is_whole: bool) -> list[str]:
+    if shares[_TAKEN]:
+        return [
+            f"`tritensor run` can save at most the time that torch spends on that {decimal(shares[_TAKEN])}. "
+            "With --compare it measures the gain."
+        ]
+    if set(shares) - {_DENSE, OWN_CALL}:
+        return ["`tritensor run` would take none of these. Calling tritensor yourself may help."]
+    return ["There is nothing to gain."] if is_whole and shares else []
+
+
+def _main_move(line: Line) -> Move:
+    return max(line.layouts, key=lambda move: move.traffic * line.layouts[move])
+
+
+def _is_dense(case: Case) -> bool:
+    """Whether it is a copy or a cast of one run of memory to another, which nothing can speed up."""
     sides = zip(case.shape, case.inputs[0].strides, case.result.strides, strict=False)
     alike = all(size == 1 or source == target for size, source, target in sides) or not any(case.inputs[0].strides)
-    return plain and alike and formats.is_dense(case.shape, case.result.strides)
+    return case.op == "copy" and not case.flips and alike and formats.is_dense(case.shape, case.result.strides)
 
 
-def _add_rows(table: Table, entries: dict[str, Entry], most: int) -> None:
-    for name, entry in list(entries.items())[:most]:
-        places = [place.text for place in entry.ranked_places]
-        if len(places) > _MOST_PLACES:
-            places[_MOST_PLACES - 1 :] = [f"and {len(places) - _MOST_PLACES + 1} more"]
-        verdict = f"no: {entry.why_not}" if entry.why_not else "yes"
-        move = Text.assemble((name, "bold"), *(f"\n  {line}" for line in _layouts(entry.case)))
-        table.add_row(move, f"{entry.calls:,}", decimal(entry.traffic), Text("\n".join([*places, verdict])))
-    if rest := list(entries.values())[most:]:
-        calls, traffic = sum(entry.calls for entry in rest), sum(entry.traffic for entry in rest)
+def _add_rows(table: Table, lines: dict[Source, Line], most: int) -> None:
+    for source, line in list(lines.items())[:most]:
+        move, place = _main_move(line), source.place
+        details = _indexing(move) if isinstance(move, ByIndex) else _layouts(move)
+        if len(line.layouts) > 1:
+            sizes = [each.traffic for each in line.layouts]
+            span = " to ".join(dict.fromkeys([decimal(min(sizes)), decimal(max(sizes))]))
+            details.append(f"with other layouts; {span} a call")
+        heading = (place.text, "bold"), "" if place.is_node else f" in {place.function}"
+        text = Text.assemble(*heading, f"\n  {source.op} of ", "\n  ".join(details))
+        verdict = Text(f"no: {source.why_not}" if source.why_not else "yes")
+        table.add_row(text, f"{line.calls:,}", decimal(line.traffic), verdict)
+    if rest := list(lines.values())[most:]:
+        calls, traffic = sum(line.calls for line in rest), sum(line.traffic for line in rest)
         table.add_row(f"{len(rest):,} more", f"{calls:,}", decimal(traffic))
     table.add_section()
+
+
+def _indexing(move: ByIndex) -> list[str]:
+    moved = _counted(move.count, "row" if move.of_rows else "element")
+    return [f"{moved} {'from' if move.gathers else 'into'} {'x'.join(map(str, move.shape))} {move.dtype}"]
 
 
 def _layouts(case: Case) -> list[str]:
@@ -70,21 +118,5 @@ def _strides(array: Strided) -> str:
     return f"({','.join(str(-stride if dim in array.flips else stride) for dim, stride in enumerate(array.strides))})"
 
 
-def _summary(entries: list[Entry], min_bytes: int) -> list[str]:
-    total, shares = sum(entry.traffic for entry in entries), Counter[str]()
-    taken, dense = "accelerate would take", "dense copies and casts, which torch already does at full speed"
-    for entry in entries:
-        left = entry.why_not if entry.why_not == OWN_CALL else f"would stay with torch: {entry.why_not}"
-        shares[taken if entry.why_not is None else dense if _is_dense(entry) else str(left)] += entry.traffic
-    lines = [
-        f"{sum(entry.calls for entry in entries):,} calls of {len(entries):,} distinct moves of at least "
-        f"{decimal(min_bytes)} read and wrote {decimal(total)}:",
-        *(f"{share / total:6.0%} {decimal(share):>9}  {kind}" for kind, share in shares.most_common()),
-    ]
-    if shares[taken]:
-        gain = f"`tritensor run` can save at most the time that torch spends on that {decimal(shares[taken])}."
-    elif shares[dense] + shares[OWN_CALL] == total:
-        gain = "There is nothing to gain."
-    else:
-        gain = "There is nothing to gain with `tritensor run` at these sizes. Calling tritensor yourself may help."
-    return [*lines, gain]
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

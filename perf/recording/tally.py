@@ -1,27 +1,84 @@
-"""Counting the calls of each distinct move."""
+"""Counting moves by the line that makes them, and by layout within each line."""
 
 import threading
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from tritensor.perf.cases import Case
 from tritensor.perf.recording.places import Place, current_place
 from tritensor.perf.sweeping import describe_failure
 
 OWN_CALL = "already a call of tritensor"
+# Of one line. Where lengths vary there is no end to them, and a sweep needs only a sample.
+_MOST_LAYOUTS = 32
+
+
+class ByIndex(NamedTuple):
+    """A gather or a scatter. `accelerate` takes none."""
+
+    op: str  # torch's name for it
+    dtype: str
+    shape: tuple[int, ...]  # of the tensor that is indexed
+    count: int  # the rows that move or, where they are not whole rows, the elements
+    traffic: int
+    gathers: bool
+    of_rows: bool  # whole rows, along dim 0
+    replacement: str | None  # the call of tritensor that makes the same move
+
+
+Move = Case | ByIndex
+
+
+class Source(NamedTuple):
+    """What the calls in one row of the list have in common."""
+
+    place: Place
+    op: str
+    why_not: str | None  # why `accelerate` would leave them, or None if it would take them
+
+
+@dataclass
+class Line:
+    calls: int = 0
+    traffic: int = 0
+    layouts: Counter[Move] = field(default_factory=Counter)
+
+    def add(self, move: Move) -> None:
+        self.calls += 1
+        self.traffic += move.traffic
+        self.layouts[move if move in self.layouts else self._stand_in_for(move)] += 1
+
+    def _stand_in_for(self, move: Move) -> Move:
+        known = list(self.layouts)
+        for each in known:
+            if _without_amounts(each) == _without_amounts(move):
+                return each
+        if len(known) < _MOST_LAYOUTS:
+            return move
+        return min(known, key=lambda each: abs(each.traffic - move.traffic))
+
+
+def _without_amounts(move: Move) -> Move:
+    """Shifts and starts may change at every step, so the first that a line used stand for the rest."""
+    if isinstance(move, Case) and (move.shifts or move.starts):
+        return replace(move, shifts=(), starts=tuple(start and 0 for start in move.starts))
+    return move
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One layout, wherever it is made."""
+
     case: Case
-    why_not: str | None  # why `accelerate` would leave it, or None if it would take it
-    places: dict[Place, int] = field(default_factory=lambda: defaultdict(int))
+    why_not: str | None
+    places: Counter[Place] = field(default_factory=Counter)
 
     @property
     def calls(self) -> int:
-        return sum(self.places.values())
+        return self.places.total()
 
     @property
     def traffic(self) -> int:
@@ -42,9 +99,9 @@ class Tally:
 
     def __init__(self, min_bytes: int) -> None:
         self.min_bytes, self.thread = min_bytes, _Thread()
-        self.failure: str | None = None  # the first
-        self._entries: dict[tuple[Case, str | None], Entry] = {}
-        self._first: dict[tuple[Case, Place], Case] = {}
+        self.gaps: dict[str, str] = {}  # the ways in which the record is partial, each with its first sentence
+        self.small_calls = 0
+        self._lines: dict[Source, Line] = {}
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -52,20 +109,29 @@ class Tally:
         try:
             yield
         except Exception as error:
-            self.failure = self.failure or f"{current_place().text}: {describe_failure(error)}"
+            cause = f"{current_place().text}: {describe_failure(error)}"
+            self.gaps.setdefault("failure", f"Some moves are missing, because they could not be described. At {cause}")
 
-    def counts(self, case: Case) -> bool:
-        return case.traffic >= self.min_bytes
+    def counts(self, move: Move) -> bool:
+        self.small_calls += move.traffic < self.min_bytes
+        return move.traffic >= self.min_bytes
 
-    def add(self, case: Case, why_not: str | None) -> None:
-        place = current_place()
-        if case.shifts or case.starts:
-            # These may change at every step, so the first that a place used stand for the rest.
-            layouts = replace(case, shifts=(), starts=tuple(start and 0 for start in case.starts))
-            case = self._first.setdefault((layouts, place), case)
-        self._entries.setdefault((case, why_not), Entry(case, why_not)).places[place] += 1
+    def add(self, move: Move, why_not: str | None) -> None:
+        op = "flip" if isinstance(move, Case) and move.op == "copy" and move.flips else move.op
+        self._lines.setdefault(Source(current_place(), op, why_not), Line()).add(move)
+
+    def lines(self) -> dict[Source, Line]:
+        """A snapshot, with the most bytes first."""
+        copies = {source: replace(line, layouts=line.layouts.copy()) for source, line in self._lines.copy().items()}
+        ranked = sorted(copies.items(), key=lambda item: -item[1].traffic)
+        return {source: line for source, line in ranked if line.layouts}
 
     def entries(self) -> list[Entry]:
-        """A snapshot, with the most bytes first."""
-        copies = [replace(entry, places=dict(entry.places)) for entry in list(self._entries.values())]
-        return sorted((entry for entry in copies if entry.places), key=lambda entry: -entry.traffic)
+        """The moves that a workload can describe, with the most bytes first."""
+        entries: dict[tuple[Case, str | None], Entry] = {}
+        for source, line in self.lines().items():
+            for move, calls in line.layouts.items():
+                if isinstance(move, Case):
+                    entry = entries.setdefault((move, source.why_not), Entry(move, source.why_not))
+                    entry.places[source.place] += calls
+        return sorted(entries.values(), key=lambda entry: -entry.traffic)

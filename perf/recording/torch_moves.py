@@ -18,9 +18,10 @@ from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
 from tritensor.perf.arrays import Strided
 from tritensor.perf.cases import Case, Op
+from tritensor.perf.recording import by_index, fake_tensors
 from tritensor.perf.recording.places import called_through
 from tritensor.perf.recording.rows import case_of, strided
-from tritensor.perf.recording.tally import Tally
+from tritensor.perf.recording.tally import ByIndex, Move, Tally
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 _SHAPE_RULES = ("torch._refs", "torch._prims", "torch._decomp", "torch._meta_registrations", "torch._subclasses")
 # These are a `copy_` on a real device, and such a rule on the meta device.
 _HIDDEN_COPIES = ("slice_backward", "select_backward", "diagonal_backward", "repeat")
+_ON_FAKE_TENSORS = "Fake tensors do not show the copies inside kernels such as convolution and addmm."
+_ON_META = "On the meta device there is no autocast, and attention makes copies that a fused kernel would not."
 
 
 @contextmanager
@@ -36,7 +39,8 @@ def watching_torch(tally: Tally) -> Iterator[None]:
     wrappers = {name: partial(_watcher, tally, name) for name in _DESCRIBERS}
     override = Override(wrappers | {name: partial(_revealer, name) for name in _HIDDEN_COPIES}, [ANY_DEVICE])
     try:
-        yield
+        with fake_tensors.watching(tally, {*_DESCRIBERS, *_HIDDEN_COPIES}):
+            yield
     finally:
         override.stop()
 
@@ -52,9 +56,11 @@ def _watcher(tally: Tally, name: str, below: Kernel) -> Kernel:
         try:
             result = below(keys, *arguments, **options)
             with torch_internals.no_torch_functions(), tally.guarded():
-                case = _DESCRIBERS[name](result, *arguments)
-                if case and tally.counts(case):
-                    tally.add(case, _why_not(name, case, arguments))
+                move = _DESCRIBERS[name](result, *arguments)
+                if move and tally.counts(move):
+                    tally.add(move, _why_not(name, move, arguments))
+                    if _tensors_of(name, arguments)[0].is_meta:
+                        tally.gaps["no memory"] = _ON_FAKE_TENSORS if fake_tensors.is_replaying() else _ON_META
         finally:
             thread.in_a_move = False
         return result
@@ -79,20 +85,28 @@ def _revealer(name: str, below: Kernel) -> Kernel:
 def _is_a_move(name: str, arguments: Sequence[Any]) -> bool:
     """A transfer between devices is none, and nor is an op on sparse tensors, though either may make some."""
     torch = require("torch")
-    tensors = arguments[0] if isinstance(arguments[0], list) else arguments[: 2 if name in ("copy_", "equal") else 1]
+    tensors = _tensors_of(name, arguments)
     with torch_internals.no_torch_functions():
         for x in tensors:
             if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested or x.is_quantized:
                 return False
         if len({x.device for x in tensors}) != 1:
             return False
-        # On the meta device, tritensor's own call with `out` also ends in a `copy_`.
-        return not (tensors[0].is_meta and called_through((*_SHAPE_RULES, "tritensor._torch")))
+        if not tensors[0].is_meta:
+            return True
+    # On the meta device, tritensor's own call with `out` also ends in a `copy_`.
+    return not (called_through(_SHAPE_RULES, since=fake_tensors.__name__) or called_through(("tritensor._torch",)))
 
 
-def _why_not(name: str, case: Case, arguments: Sequence[Any]) -> str | None:
+def _tensors_of(name: str, arguments: Sequence[Any]) -> Sequence[Any]:
+    return arguments[0] if isinstance(arguments[0], list) else arguments[: 2 if name in ("copy_", "equal") else 1]
+
+
+def _why_not(name: str, move: Move, arguments: Sequence[Any]) -> str | None:
+    if isinstance(move, ByIndex):
+        return by_index.verdict_on(move)
     if name == "stack":
-        return why_not("cat", ([part.detach().unsqueeze(case.dim) for part in arguments[0]], case.dim))
+        return why_not("cat", ([part.detach().unsqueeze(move.dim) for part in arguments[0]], move.dim))
     return why_not(name, arguments)
 
 
@@ -145,7 +159,8 @@ def _equal(result: bool, first: "Tensor", second: "Tensor") -> Case | None:
 
 
 # Each takes an op's result and then its arguments, and gives None where nothing moved.
-_DESCRIBERS: dict[str, Callable[..., Case | None]] = {
+_DESCRIBERS: dict[str, Callable[..., Move | None]] = {
+    **by_index.DESCRIBERS,
     "copy_": _copy,
     "flip": _flip,
     "roll": _roll,

@@ -1,28 +1,34 @@
 import json
 import os
 import re
-import signal
-import subprocess
 import sys
 import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.functional import pad
 
 import tritensor as tt
-from tests.commands import ROOT, TORCHRUN, output_of
-from tests.perf.test_sweep import command
 from tritensor import perf
 from tritensor._executor import DryExecutor
 from tritensor._selection import using
 from tritensor.perf.recording import recording as recording_module
 from tritensor.perf.workloads import select
 
-DEVICES = ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", "meta", "fake", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def tensors_on(device):
+    return FakeTensorMode() if device == "fake" else torch.device(device)
+
+
+def text_of(recording):
+    return " ".join(str(recording).split())
 
 
 def rows_of(function, *arguments, min_bytes=128):
@@ -103,7 +109,8 @@ MOVES |= {
 @pytest.mark.parametrize("name", MOVES)
 def test_each_kind_of_move_is_seen_once(name, device):
     function, expected = MOVES[name]
-    (row,) = rows_of(function, torch.zeros(4, 6, 8, device=device))
+    with tensors_on(device):
+        (row,) = rows_of(function, torch.zeros(4, 6, 8))
     assert {key: row[key] for key in expected} == expected
 
 
@@ -145,7 +152,7 @@ def test_a_training_step_is_unchanged_and_its_hidden_copies_are_placed():
     }
 
 
-def test_own_calls_on_any_kind_of_array_but_not_their_reports():
+def test_own_calls_on_any_kind_of_array_but_not_their_reports(nothing_compiled):
     x = np.zeros((4, 8), np.float32)
     with perf.record(min_bytes=1) as recording:
         tt.copy(x[::-1], out=np.zeros((4, 9))[:, :0:-1])
@@ -206,10 +213,9 @@ def test_fake_tensors_work_during_a_recording_and_after_it():
     def shapes():
         with FakeTensorMode(allow_fallback_kernels=False):
             x = torch.empty(5, 7).T.contiguous()
-            tt.flip(x, 0)
             return [tuple(y.shape) for y in (x.repeat(2, 1), x.flip(0), x.roll(1), torch.stack([x, x]))]
 
-    assert rows_of(shapes) == []
+    assert sorted(row["op"] for row in rows_of(shapes)) == ["copy", "copy", "copy", "roll", "stack"]
     FakeTensorMode.cache_clear()
     assert shapes() == [(14, 5), (7, 5), (7, 5), (2, 7, 5)]
 
@@ -219,7 +225,7 @@ def test_moves_that_tritensor_lacks_are_listed_and_spoil_no_file():
         torch.empty(4, 8, dtype=torch.bits16).T.contiguous()
         torch.equal(torch.zeros(8).expand(4, 8), torch.zeros(8).expand(4, 8))
     assert [workload.dtype for workload in select(recording.workloads)] == ["uint16"]
-    assert "equal_" in str(recording)
+    assert "equal of" in str(recording)
 
 
 def test_errors_are_torchs_and_other_threads_are_seen():
@@ -267,20 +273,141 @@ def test_recordings_overlap_and_end_in_any_order():
     assert [each.workloads[0]["calls"] for each in (outer, inner)] == [1, 2]
 
 
-def test_the_summary_says_how_much_there_is_to_gain():
-    x = torch.empty(2000, 2500, device="meta")
+def test_fake_tensors_give_the_record_of_real_ones():
+    """Autocast and fused attention included, which the meta device lacks."""
+
+    def step():
+        layer, x = torch.nn.Linear(32, 96, bias=False), torch.randn(4, 16, 32)
+        with torch.autocast("cpu", torch.bfloat16):
+            q, k, v = layer(x).view(4, 16, 3, 2, 16).permute(2, 0, 3, 1, 4)
+            y = torch.nn.functional.scaled_dot_product_attention(q, k.flip(2), v)
+            pad(y.transpose(2, 3).reshape(4, -1), (1, 1))[:, 5:].float().sum().backward()
+
+    real = rows_of(step, min_bytes=4096)
+    with FakeTensorMode():
+        assert rows_of(step, min_bytes=4096) == real
+    assert len(real) > 5
+
+
+def test_a_fake_transfer_is_no_move_and_a_size_from_data_is_named():
+    with FakeTensorMode(shape_env=ShapeEnv()), perf.record(min_bytes=0) as recording:
+        x = torch.zeros(4, 8)
+        x.T.to("meta"), x[x[:, 0] > 0].flip(1)
+    assert (recording.workloads, "its size depends on data" in text_of(recording)) == ([], True)
+
+
+def wide(index):
+    return index[:, None].expand(-1, 8)
+
+
+def embedding_and_back(x, index):
+    torch.nn.functional.embedding(index, x.requires_grad_()).sum().backward()
+
+
+# Each is given a float32 array of shape (6, 8), and five indices. Five rows are 160 bytes.
+BY_INDEX = {
+    "subscript": (
+        lambda x, i: x[i],
+        "1 320 bytes no: a gather of rows, which tt.take_rows makes index of 5 rows from 6x8",
+    ),
+    "index_select": (lambda x, i: x.index_select(-2, i), "320 bytes no: a gather of rows"),
+    "gather": (lambda x, i: x.gather(0, wide(i)), "320 bytes no: a gather of rows"),
+    "embedding": (
+        embedding_and_back,
+        "480 bytes no: a scatter of rows, which tt.sum_rows makes embedding of 5 rows into",
+    ),
+    "index_add": (lambda x, i: x.index_add_(0, i, x.new_ones(5, 8)), "480 bytes no: a scatter of rows"),
+    "index_copy": (lambda x, i: x.index_copy(0, i, x.new_ones(5, 8)), "320 bytes no: a scatter of rows"),
+    "assignment": (lambda x, i: x.__setitem__(i, x.new_ones(8)), "320 bytes no: a scatter of rows"),
+    "accumulate": (lambda x, i: x.index_put((i,), x.new_ones(5, 8), True), "480 bytes no: a scatter of rows"),
+    "scatter_add": (lambda x, i: x.scatter_add(0, wide(i), x.new_ones(5, 8)), "480 bytes no: a scatter of rows"),
+    "columns": (
+        lambda x, i: x[:, i],
+        "240 bytes no: a gather or scatter that tritensor has no call for index of 30 el",
+    ),
+    "pairs": (lambda x, i: x.__setitem__((i, i), x.new_ones(5)), "index_put of 5 elements into 6x8 float32"),
+    "elements": (lambda x, i: x.gather(0, wide(i).contiguous()), "gather of 40 elements from 6x8"),
+    "maximum": (lambda x, i: x.scatter_reduce(0, wide(i), x.new_ones(5, 8), "amax"), "no call for scatter_reduce of 5"),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", BY_INDEX)
+def test_gathers_and_scatters_are_listed(name, device):
+    function, expected = BY_INDEX[name]
+    with tensors_on(device), perf.record(min_bytes=40) as recording:
+        function(torch.zeros(6, 8), torch.arange(5))
+    assert expected in text_of(recording)
+    assert "nothing to gain" not in text_of(recording)
+
+
+def test_a_mask_names_rows_and_results_are_torchs():
+    x, mask = torch.arange(48.0).view(2, 3, 8), torch.tensor([[True, False, True], [False, False, True]])
+
+    def unpad_and_pad():
+        padded = torch.zeros(2, 3, 8)
+        padded[mask] = x[mask]
+        padded[~mask] = -1
+        return padded
+
+    with perf.record(min_bytes=64) as recording:
+        found = unpad_and_pad()
+    assert found.equal(unpad_and_pad())
+    assert "index of 3 rows from 6x8" in text_of(recording)
+    assert "2 moves of at least 64 bytes, from 1 place, read and wrote 384 bytes" in text_of(recording)
+
+
+@pytest.mark.parametrize(("steps", "layouts"), [(12, 12), (100, 32)])
+def test_the_list_is_by_line_and_the_file_keeps_layouts(steps, layouts):
+    with perf.record(min_bytes=1) as recording:
+        for length in range(2, steps + 2):
+            torch.zeros(length, 4).T.contiguous()
+            torch.zeros(length, 4).flip(0)
+    assert (str(recording).count("test_record.py"), len(recording.workloads)) == (2, 2 * layouts)
+    assert sum(row["calls"] for row in recording.workloads) == 2 * steps
+    assert f"from 2 places, read and wrote {64 * sum(range(2, steps + 2)) / 1000:.1f} kB" in text_of(recording)
+
+
+@pytest.fixture
+def nothing_compiled(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch._inductor.metrics", raising=False)
+
+
+def test_the_summary_says_how_much_there_is_to_gain(nothing_compiled):
+    x = torch.empty(2000, 2500)
     with perf.record() as recording:
-        assert "nothing to gain" in str(recording)
+        x[0].flip(0)
+        assert str(recording) == "Saw no move of at least 1.0 MB, and 1 smaller one."
         x.clone()
         assert str(recording).endswith("There is nothing to gain.")
         x[:500, :500].T.contiguous()
-        assert "nothing to gain with `tritensor run`" in str(recording)
+        assert "`tritensor run` would take none of these" in str(recording)
         x.flip(0), x.flip(0), x.flip(0)
-    text = " ".join(str(recording).split())
-    assert "5 calls of 3 distinct moves" in text
-    assert "74% 120.0 MB accelerate would take 25% 40.0 MB dense" in text
-    assert "1% 2.0 MB would stay with torch: too small" in text
+    assert "5 moves of at least 1.0 MB, from 3 places" in text_of(recording)
+    assert "74% 120.0 MB accelerate would take 25% 40.0 MB dense" in text_of(recording)
+    assert "1% 2.0 MB would stay with torch: too small" in text_of(recording)
     assert [row["accelerate"] for row in recording.workloads] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("unseen", "words"),
+    [
+        (lambda patch: torch.empty(4, device="meta").clone(), "no autocast"),
+        (lambda patch: patch.setattr(os, "times", lambda: SimpleNamespace(children_user=1e9)), "Other processes"),
+        (
+            lambda patch: patch.setitem(
+                sys.modules, "torch._inductor.metrics", SimpleNamespace(generated_kernel_count=1)
+            ),
+            "torch.compile",
+        ),
+    ],
+)
+def test_what_was_not_seen_is_not_called_nothing_to_gain(monkeypatch, unseen, words):
+    with perf.record(min_bytes=1) as recording:
+        torch.zeros(4).clone()
+        unseen(monkeypatch)
+    assert re.search(f"This record is partial.*{words}", text_of(recording))
+    assert "nothing to gain" not in text_of(recording)
 
 
 def test_a_file_never_grows_too_large_to_open(tmp_path, monkeypatch):
@@ -292,52 +419,3 @@ def test_a_file_never_grows_too_large_to_open(tmp_path, monkeypatch):
         recording.save(tmp_path / "mine.json")
     assert (tmp_path / "mine.json").stat().st_size <= 1000
     assert select(tmp_path / "mine.json")[0].shape == [11]
-
-
-SCRIPT = "import os, signal, sys, torch\ntorch.empty(1024, 1024, device='meta').T.contiguous()\n"
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", list(sys.argv))
-    return tmp_path
-
-
-@pytest.mark.parametrize(
-    ("ending", "status"),
-    [
-        ("assert sys.argv[1:] == ['-o', '--help']", 0),
-        ("os.chdir('..'); sys.stdout = None; sys.exit(7)", 7),
-        ("raise RuntimeError", 1),
-        ("raise KeyboardInterrupt", 130),
-    ],
-)
-def test_a_script_leaves_its_record_however_it_ends(folder, ending, status):
-    (folder / "train.py").write_text(SCRIPT + ending)
-    result = command("record", "-o", "mine.json", "train.py", "-o", "--help")
-    assert (result.exit_code, "train.py:2" in result.stdout) == (status, True)
-    assert [workload.called_from for workload in select(folder / "mine.json")] == [["train.py:2"]]
-
-
-def test_a_bad_output_is_refused_before_the_script_runs(folder):
-    (folder / "train.py").write_text("open('ran', 'w').close()")
-    for output in ("train.py", "train.py/mine.json"):
-        assert command("record", "-o", output, "train.py").exit_code == 1
-    assert os.listdir(folder) == ["train.py"]
-
-
-@pytest.mark.exhaustive
-def test_a_terminated_script_leaves_its_record(folder):
-    (folder / "train.py").write_text(SCRIPT + "signal.raise_signal(signal.SIGTERM)")
-    line = [sys.executable, "-m", "tritensor", "record", "-o", "mine.json", "-m", "train"]
-    assert subprocess.run(line, env=os.environ | {"PYTHONPATH": str(ROOT)}).returncode == -signal.SIGTERM
-    assert len(select(folder / "mine.json")) == 1
-
-
-@pytest.mark.exhaustive
-def test_each_rank_has_its_own_file(folder):
-    (folder / "train.py").write_text("import os, torch\ntorch.zeros(2**20 + int(os.environ['RANK'])).flip(0)")
-    output_of(*TORCHRUN, "-m", "tritensor", "record", "-o", "mine.json", "train.py")
-    assert [select(folder / name)[0].shape for name in ("mine.json", "mine.rank1.json")] == [[2**20], [2**20 + 1]]

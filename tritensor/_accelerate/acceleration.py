@@ -57,10 +57,15 @@ def accelerate(*, device: object = "cuda", min_bytes: int | None = None) -> Acce
     >>> run.taken["copy_"]
     1
     """
+    name = device_name(device)
+    if min_bytes is not None and (min_bytes := as_int(min_bytes, "min_bytes")) < 0:
+        raise ValueError(f"min_bytes is {min_bytes}; use 0 or more")
+    return Acceleration(name, min_bytes)
+
+
+def device_name(device: object) -> str:
     name = f"cuda:{device}" if type(device) is int else str(device)
     # Not `as_device`, which would start CUDA before the script has chosen its GPUs or forked its workers.
     if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", name):
         raise ValueError(f"unknown device {device!r}; use 'cpu', 'cuda' or 'cuda:N'")
-    if min_bytes is not None and (min_bytes := as_int(min_bytes, "min_bytes")) < 0:
-        raise ValueError(f"min_bytes is {min_bytes}; use 0 or more")
-    return Acceleration(name, min_bytes)
+    return name

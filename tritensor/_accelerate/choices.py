@@ -13,7 +13,7 @@ import torch
 
 from tritensor._accelerate.calls import CALLS
 from tritensor._arrays.dtypes import as_element
-from tritensor._arrays.torch_internals import means_its_bytes
+from tritensor._arrays.torch_internals import is_copy_on_write, means_its_bytes
 from tritensor._executor import DryExecutor
 from tritensor._layout.formats import is_dense
 from tritensor._layout.layout import Ints, Layout, reach
@@ -112,6 +112,8 @@ def choose(op: str, arguments: Sequence[Any], min_bytes: int) -> Choice:
     for x in tensors:
         if type(x) not in _PLAIN:
             return Choice("no plain tensor")
+        if is_copy_on_write(x):
+            return Choice("a lazy clone")
         # The fields of `_Seen`. A plain tuple takes a third of the time to make.
         seen.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES, means_its_bytes(x)))
     options = () if count == 2 else tuple([tuple(each) if type(each) is list else each for each in arguments[1:]])

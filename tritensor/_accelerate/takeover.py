@@ -98,4 +98,4 @@ def _note_failure(runs: list[Run], op: str, pattern: str | None, failure: str) -
         run.failed.add(pattern)
     if is_first:
         # Past this function and the kernel, to the line that called torch.
-        warnings.warn(f"tritensor failed on a call of {op}, and leaves such calls to torch: {failure}", stacklevel=3)
+        warnings.warn(f"tritensor failed on a call of {op}, and leaves such calls to torch: {failure}", stacklevel=4)

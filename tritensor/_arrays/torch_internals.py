@@ -228,3 +228,42 @@ def composite_kernel(operator: Any, key: str) -> Callable[..., Any] | None:
         return None
     no_device, redispatch = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined), operator._handle.redispatch_boxed
     return lambda keys, *arguments: redispatch(no_device, *arguments)
+
+
+def is_of_a_removed_kernel(error: RuntimeError) -> bool:
+    """Whether it came from a handle of `torch.library.get_kernel` whose kernel has been taken out since."""
+    return "SafeKernelFunction has been invalidated" in str(error)
+
+
+# Whether it shares its memory with a lazy clone. Asking for its address would then make the copy.
+is_copy_on_write = torch._C._is_cow_tensor
+
+
+def wrap_fake_dispatch(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wraps the method that runs each op on fake tensors. It takes the mode, the op, types, arguments and options."""
+    mode: Any = torch._subclasses.FakeTensorMode
+    mode.dispatch = wrap(mode.dispatch)
+
+
+def tensors_in(nest: object) -> list[torch.Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
+
+
+def run_on_meta_twins(op: Any, arguments: Any, options: dict[str, Any]) -> None:
+    """Runs an op again, where no mode sees it, with a meta tensor of the same layout for each fake one."""
+    storages: dict[object, torch.UntypedStorage] = {}
+
+    def twin(x: torch.Tensor) -> torch.Tensor:
+        memory = x.untyped_storage()
+        storage = storages.setdefault(memory, torch.UntypedStorage(memory.nbytes(), device="meta"))
+        return torch.empty(0, dtype=x.dtype, device="meta").set_(storage, x.storage_offset(), x.shape, x.stride())
+
+    with torch.utils._python_dispatch._disable_current_modes(), no_torch_functions():
+        arguments, options = torch.utils._pytree.tree_map_only(torch.Tensor, twin, (arguments, options))
+        op(*arguments, **options)
+
+
+def has_generated_kernels() -> bool:
+    """Whether `torch.compile` has given this process kernels of its own."""
+    metrics = sys.modules.get("torch._inductor.metrics")
+    return bool(metrics and metrics.generated_kernel_count)
