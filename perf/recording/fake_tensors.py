@@ -84,9 +84,7 @@ def _replay(op: Any, arguments: Any, options: dict[str, Any], result: object) ->
     _thread.replaying = True
     try:
         with _tallies[-1].guarded():
-            if any(
-                torch_internals.has_data_dependent_sizes(x) for x in torch_internals.tensors_in((arguments, result))
-            ):
+            if any(torch_internals.depend_on_data(x.shape) for x in torch_internals.tensors_in((arguments, result))):
                 raise ValueError("its size depends on data, which fake tensors lack")
             torch_internals.run_on_meta_twins(op, arguments, options)
     finally:

@@ -1,5 +1,6 @@
 """Every use of torch's private API. Checked on torch 2.11 to 2.14."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from numbers import Number
