@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter, OrderedDict, deque
 
+import numpy as np
 import pytest
 import torch
 
@@ -66,3 +67,12 @@ def test_both_pass_or_both_fail(seeds):
         assert theirs == ours, (seed, actual, expected, options)
         outcomes[ours] += 1
     assert min(outcomes[True], outcomes[False]) > len(seeds) / 5
+
+
+@pytest.mark.parametrize("options", [{"rtol": 0, "atol": 1}, {"rtol": 1, "atol": 0}])
+def test_a_tolerance_covers_arrays_of_bools_but_no_flag(options):
+    for kind in bool, np.bool_:
+        assert verdicts({"nesterov": kind(False)}, {"nesterov": True}, **options) == [False, False]
+        assert verdicts(kind(True), True, **options) == [True, True]
+    for array in torch.tensor, np.array:
+        assert verdicts(array(False), array(True), **options) == [True, True]

@@ -69,6 +69,9 @@ def _prepare(actual: object, expected: object, criterion: Criterion, check_dtype
     dtype_counts = check_dtype and not (type(actual) is type(expected) is int)
     if ours.name != theirs.name and (dtype_counts or _is_opaque(first) or _is_opaque(second)):
         return Verdict("dtype", f"{ours.name}, expected {theirs.name}")
+    # As in torch.testing, a flag is on or off under any tolerance, though an array of bools counts as numbers.
+    if isinstance(actual, bool | np.bool_) or isinstance(expected, bool | np.bool_):
+        return Pair(first, second, Criterion(norm_rtol=None if criterion.norm_rtol is None else 0.0))
     return Pair(first, second, criterion.for_dtypes(ours, theirs))
 
 
@@ -115,14 +118,14 @@ def _are_equal(actual: object, expected: object) -> bool:
 def _contrasted(actual: object, expected: object) -> str:
     """Both values. Of long ones, the part where they first differ."""
     if isinstance(actual, set | frozenset) and isinstance(expected, set | frozenset):
-        return f"has {_cut(_text(actual - expected), 0)}, lacks {_cut(_text(expected - actual), 0)}"
-    texts = _text(actual), _text(expected)
+        return f"has {_cut(text_of(actual - expected), 0)}, lacks {_cut(text_of(expected - actual), 0)}"
+    texts = text_of(actual), text_of(expected)
     parting = next((place for place, (a, b) in enumerate(zip_longest(*texts)) if a != b), 0)
     start = max(parting - _WINDOW // 2, 0) if max(map(len, texts)) > _WINDOW else 0
     return ", expected ".join(_cut(text, start) for text in texts)
 
 
-def _text(value: object) -> str:
+def text_of(value: object) -> str:
     if kinds.is_array(value):
         return f"an array of shape {kinds.describe(value, allow_recorded=True).form.shape}"
     if isinstance(value, set | frozenset):
