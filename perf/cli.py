@@ -49,7 +49,8 @@ def main() -> None:
     With none, a command takes every built-in workload.
     """
     # Names are the user's, and a terminal that cannot show one should not lose the table.
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if sys.stdout:  # None where it is closed
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
 
 
 main.add_command(record_script)

@@ -2,47 +2,138 @@
 
 import json
 import math
+import shlex
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from operator import itemgetter
 
-from tritensor._comparing.reports import Comparison, StateComparison, headline, kinds_of, prefix_hint, printable, table
-from tritensor.perf.diff.checkpoints import Checkpoint
+from tritensor._comparing.prefixes import likely_prefixes
+from tritensor._comparing.reports import (
+    Comparison,
+    StateComparison,
+    headline,
+    kinds_of,
+    prefix_hint,
+    printable,
+    short_table,
+    table,
+)
+from tritensor.perf.diff.comparison import Diff
+from tritensor.perf.diff.names import likely_rename
+from tritensor.perf.diff.values import Matches
 
 VERSION = 1
 
-
-class Diff(NamedTuple):
-    actual: Checkpoint
-    expected: Checkpoint
-    names: list[str]  # of every leaf, in the expected checkpoint's order
-    report: StateComparison
+_MOST_UNREAD, _MOST_TIES, _MOST_CANDIDATES = 50, 8, 2
+# The matches that need a look come first.
+_HOWS = "reordered", "transposed", "same"
 
 
 def as_text(diff: Diff) -> str:
-    report = diff.report
-    kinds = kinds_of(report)
+    report, kinds = diff.report, kinds_of(diff.report)
     counts = ", ".join(f"{count:,} {_phrase(kind)}" for kind, count in Counter(kinds.values()).items())
     lines = [f"{headline(report)}: {counts}" if kinds else headline(report)]
-    if unread := [*diff.actual.unread, *diff.expected.unread]:
-        lines.append(printable(f"Not read: {', '.join(map(str, unread[:6]))}" + ", ..." * (len(unread) > 6)))
-    if hint := prefix_hint(report):
-        lines.append(f"{hint}; see --strip-prefix")
+    lines += map(printable, (*_notes(diff), *_hints(diff)))
+    if diff.matches and kinds:
+        lines += _match_lines(diff.matches, sum(name in diff.expected.leaves for name in kinds))
+        # Of a name with no partner, the table of matches has said all that there is to say.
+        for name, match in diff.matches.found.items():
+            if kinds.get(name) == "missing":
+                del kinds[name]
+            if kinds.get(match.name) == "unexpected":
+                del kinds[match.name]
     if kinds:
         lines += ["", table(report, sorted(kinds, key=partial(_severity, report), reverse=True))]
     return "\n".join(lines)
 
 
 def as_json(diff: Diff) -> str:
-    report, kinds = diff.report, kinds_of(diff.report)
-    leaves = [
-        {"name": name, "difference": kinds.get(name), "detail": report._details.get(name)}
-        | (_figures(report.comparisons[name]) if name in report.comparisons else {})
-        for name in diff.names
-    ]
+    report, kinds, leaves = diff.report, kinds_of(diff.report), []
+    for name in diff.expected.leaves | diff.actual.leaves:
+        leaf: dict[str, object] = {"name": name, "difference": kinds.get(name), "detail": report._details.get(name)}
+        if name in report.comparisons:
+            leaf |= _figures(report.comparisons[name])
+        if name in diff.ties:
+            leaf |= {"detail": _tie(diff, name), "tied": diff.ties[name]}
+        if diff.matches and name in diff.matches.found:
+            leaf["match"] = diff.matches.found[name]._asdict()
+        if diff.matches and name in diff.matches.ambiguous:
+            leaf["candidates"] = len(diff.matches.ambiguous[name])
+        leaves.append(leaf)
     sides = {"actual": diff.actual, "expected": diff.expected}
     files = {key: {"files": [*map(str, side.files)], "unread": [*map(str, side.unread)]} for key, side in sides.items()}
-    return json.dumps({"version": VERSION, "close": bool(report), **files, "leaves": leaves}, indent=1)
+    document = {"version": VERSION, "close": bool(report), **files, "ignored": diff.ignored, "leaves": leaves}
+    return json.dumps(document, indent=1)
+
+
+def _notes(diff: Diff) -> Iterator[str]:
+    """What was not compared."""
+    if unread := [*diff.actual.unread, *diff.expected.unread]:
+        yield f"Not read: {_listed([*map(str, dict.fromkeys(unread))], _MOST_UNREAD)}"
+    if diff.ignored:
+        yield f"Ignored: {len(diff.ignored):,} {'leaf' if len(diff.ignored) == 1 else 'leaves'}"
+    if diff.ties:
+        yield f"Stored once: {_listed([f'{name} is {_tie(diff, name)}' for name in diff.ties], _MOST_TIES)}"
+
+
+def _tie(diff: Diff, name: str) -> str:
+    return f"tied to {diff.ties[name]} in {'actual' if name in diff.actual.leaves else 'expected'}"
+
+
+def _hints(diff: Diff) -> Iterator[str]:
+    """The options that would help."""
+    report = diff.report
+    unpaired = min(len(report.missing), len(report.unexpected))
+    if unpaired:
+        gained, hint = _naming_hint(diff)
+        unpaired -= gained
+        if hint:
+            yield hint
+    if "dtype" in report.differences.values():
+        yield "To compare the values of arrays whose dtypes differ, add --ignore-dtype"
+    if not diff.matches and (unpaired > 0 or "shape" in report.differences.values() or _may_be_rearranged(report)):
+        yield "To look for the same values under other names or in another order, add --match-values"
+
+
+def _naming_hint(diff: Diff) -> tuple[int, str]:
+    """The change of names that pairs up the most, and how many."""
+    hints = [(0, "")]
+    if prefixes := likely_prefixes(diff.report.unexpected, diff.report.missing):
+        hints.append((prefixes.matches, f"{prefix_hint(diff.report)}; see --strip-prefix"))
+    if guess := likely_rename(diff.actual.leaves, diff.expected.leaves):
+        rename, gained = guess
+        option = shlex.join(["--rename", rename.pattern.pattern, rename.replacement])
+        # Two prefixes that begin alike differ in their middle, which a rename says better. The first of equals wins.
+        in_the_middle = prefixes and prefixes.actual.split(".")[0] == prefixes.expected.split(".")[0]
+        hint = gained, f"Names may differ in one part: {gained:,} more would match with {option}"
+        hints.insert(0 if in_the_middle else len(hints), hint)
+    return max(hints, key=itemgetter(0))
+
+
+def _may_be_rearranged(report: StateComparison) -> bool:
+    """A few arrays differ in much of their elements. Where most arrays do, training is the likelier cause."""
+    arrays = [found for found in report.comparisons.values() if found.numel > 1]
+    changed = sum(
+        not found and (4 * found.mismatches >= found.numel or (found.norm_error or 0) > 0.5) for found in arrays
+    )
+    return 0 < changed <= (len(arrays) + 1) // 2
+
+
+def _match_lines(matches: Matches, sought: int) -> list[str]:
+    rows = [(name, how, found.name) for how in _HOWS for name, found in matches.found.items() if found.how == how]
+    counts = [f"{count:,} {how}" for how, count in Counter(how for _, how, _ in rows).items()]
+    if matches.ambiguous:
+        counts.append(f"{len(matches.ambiguous):,} with several candidates")
+        rows += [(name, "several", _listed(others, _MOST_CANDIDATES)) for name, others in matches.ambiguous.items()]
+    if sought > len(rows) or not rows:
+        counts.append(f"{sought - len(rows):,} not found")
+    summary = f"The values of expected, sought in actual: {', '.join(counts)}"
+    return [summary, "", short_table(("expected", "values", "actual"), rows)] if rows else [summary]
+
+
+def _listed(items: Sequence[str], most: int) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
 def _phrase(kind: str) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+import subprocess
 import sys
 import tracemalloc
 import zipfile
@@ -13,67 +14,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 from safetensors.torch import save_file
 
-from tests.commands import output_of
-from tritensor.perf.cli import main
-from tritensor.perf.diff import formats
+from tests.commands import ROOT, output_of
+from tests.perf.diffing import WRITERS, diff, differences, leaves, refusal, save_shards, weights
+from tritensor.perf.diff import files
 
-
-def weights():
-    grid = torch.arange(12.0).reshape(3, 4)
-    return {"a.weight": grid, "a.bias": torch.ones(3).half(), "steps": torch.tensor(7), "none": torch.ones(0, 2)}
-
-
-def save_npz(state, path, save=np.savez):
-    with open(path, "wb") as file:
-        save(file, **{name: np.array(leaf.numpy(), order="F") for name, leaf in state.items()})
-
-
-def save_shards(state, folder, save=save_file, suffix="safetensors", index=True):
-    folder.mkdir()
-    weight_map = {name: f"model-{k % 2}.{suffix}" for k, name in enumerate(state)}
-    for shard in set(weight_map.values()):
-        save({name: leaf for name, leaf in state.items() if weight_map[name] == shard}, folder / shard)
-    if index:
-        (folder / f"model.{suffix}.index.json").write_text(json.dumps({"weight_map": weight_map}))
-
-
-WRITERS = {
-    "safetensors": save_file,
-    "torch": torch.save,
-    "old torch": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
-    "npz": save_npz,
-    "compressed npz": lambda state, path: save_npz(state, path, np.savez_compressed),
-    "index": save_shards,
-    "torch index": lambda state, path: save_shards(state, path, torch.save, "bin"),
-    "folder": lambda state, path: save_shards(state, path, index=False),
-}
-
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def diff(*arguments):
-    return CliRunner().invoke(main, ["diff", *map(str, arguments)], catch_exceptions=False)
-
-
-def leaves(*arguments):
-    document = json.loads(diff("--json", *arguments).stdout, parse_constant=pytest.fail)
-    return {leaf["name"]: leaf for leaf in document["leaves"]}
-
-
-def refusal(*arguments):
-    result = diff(*arguments)
-    assert (result.exit_code, result.stdout, len(result.stderr.splitlines())) == (2, "", 1), result.output
-    return result.stderr
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def test_any_two_formats_under_names_that_tell_nothing(monkeypatch):
-    monkeypatch.setattr(formats, "_MOST_IN_MEMORY", 140)
+    monkeypatch.setattr(files, "MOST_IN_MEMORY", 140)
     changed = weights()
     changed["a.weight"][2, 1] += 0.5
     for kind, write in WRITERS.items():
@@ -90,7 +41,7 @@ def test_any_two_formats_under_names_that_tell_nothing(monkeypatch):
 
 
 def test_an_npy_file_pairs_with_any_single_array(monkeypatch):
-    monkeypatch.setattr(formats, "_MOST_IN_MEMORY", 0)
+    monkeypatch.setattr(files, "MOST_IN_MEMORY", 0)
     x = np.array([[1, np.nan], [3, 4]], np.float32)
     np.save("x.npy", x)
     np.save("big.npy", x.astype(">f4", order="F"))
@@ -152,8 +103,7 @@ def test_a_training_checkpoint():
     for name, each in {"a": state(0, 0.1), "b": state("0", 0.2)}.items():
         torch.save(each, name)
     assert diff("a", "a").exit_code == 0
-    differences = {name: leaf["difference"] for name, leaf in leaves("b", "a").items() if leaf["difference"]}
-    assert differences == {"state.0.m": "structure", "args.lr": "values"}
+    assert differences("b", "a") == {"state.0.m": "structure", "args.lr": "values"}
     torch.save({"state": {0: torch.ones(2)}, "hooks": {}}, "nested")
     save_file({"state.0": torch.ones(2)}, "flat")
     assert diff("flat", "nested").exit_code == 0
@@ -275,3 +225,31 @@ def test_a_large_array_is_never_loaded(kind):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (status, peak < 24e6) == (0, True)
+
+
+def test_a_compressed_archive_is_opened_once(monkeypatch):
+    np.savez_compressed("many.npz", *np.arange(50))
+    opened, real = [], zipfile.ZipFile
+    monkeypatch.setattr(zipfile, "ZipFile", lambda *arguments: opened.append(arguments) or real(*arguments))
+    assert (diff("many.npz", "many.npz").exit_code, len(opened)) == (0, 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(
+    "redirection",
+    [">/dev/full", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in (">&-", "--json >/dev/full 2>&1"))],
+)
+def test_output_that_cannot_be_written_is_no_difference(redirection):
+    np.save("x.npy", np.ones(2))
+    command = ["sh", "-c", f'"$0" -m tritensor diff x.npy x.npy {redirection}', sys.executable]
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.startswith("Error: cannot write the report") or "2>" in redirection
+
+
+def test_no_room_for_a_temporary_file_is_not_damage(monkeypatch):
+    monkeypatch.setattr(files, "MOST_IN_MEMORY", 0)
+    np.savez_compressed("x.npz", np.ones(2))
+    monkeypatch.setattr("tempfile.tempdir", "absent")
+    assert "TMPDIR" in refusal("x.npz", "x.npz")
+    assert "damaged" not in refusal("x.npz", "x.npz")

@@ -109,7 +109,7 @@ def _across_devices(pair: Pair) -> Totals:
     device = pair.expected.device if pair.actual.device == CPU else pair.actual.device
     item_bytes = next(side.form.element.size for side in pair[:2] if side.device != device)
     totals, start = Totals(), 0
-    for corner, shape in _pieces(pair.actual.form.shape, _PIECE_BYTES // item_bytes):
+    for corner, shape in pieces_of(pair.actual.form.shape, _PIECE_BYTES // item_bytes):
         sides = (_on(device, side.box(corner, shape)) for side in pair[:2])
         (found,) = _on_one_device([Pair(next(sides), next(sides), pair.criterion)])
         totals = totals.plus(found._replace(first=start + found.first))
@@ -121,7 +121,7 @@ def _on(device: str, source: Operand) -> Operand:
     return source if source.device == device else packed_copy(source, device)
 
 
-def _pieces(shape: Ints, most: int) -> Iterator[tuple[Ints, Ints]]:
+def pieces_of(shape: Ints, most: int) -> Iterator[tuple[Ints, Ints]]:
     """The corner and shape of boxes of at most `most` elements, which follow each other in row-major order."""
     extents: Ints = ()
     for size in reversed(shape):

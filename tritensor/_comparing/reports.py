@@ -102,11 +102,19 @@ def prefix_hint(report: StateComparison) -> str:
 
 def table(report: StateComparison, names: Iterable[str]) -> str:
     """The first few of these leaves for each kind of difference, and then how many were left out."""
-    kinds, met, rows = kinds_of(report), Counter[str](), [("leaf", "differs in", "")]
-    for name in names:
-        met[kinds[name]] += 1
-        if met[kinds[name]] <= _MOST_ROWS:
-            rows.append((printable(_shortened(name)), kinds[name], printable(report._details.get(name, ""))))
+    kinds = kinds_of(report)
+    return short_table(
+        ("leaf", "differs in", ""), ((name, kinds[name], report._details.get(name, "")) for name in names)
+    )
+
+
+def short_table(header: tuple[str, str, str], entries: Iterable[tuple[str, str, str]]) -> str:
+    """Of a name, a kind and a detail for each entry."""
+    met, rows = Counter[str](), [header]
+    for name, kind, detail in entries:
+        met[kind] += 1
+        if met[kind] <= _MOST_ROWS:
+            rows.append((printable(_shortened(name)), kind, printable(detail)))
     rows += [(f"... and {count - _MOST_ROWS:,} more", kind, "") for kind, count in met.items() if count > _MOST_ROWS]
 
     from rich.cells import cell_len, set_cell_size

@@ -66,14 +66,14 @@ def assert_close(
 
 
 def report_of(matching: Matching, verdicts: Mapping[str, Verdict]) -> StateComparison:
-    """Given a verdict for each name that the two states share."""
+    """Given a verdict for each name that the two states share, and for any other that needs no partner."""
     found = {}
     for name in matching.expected | matching.actual:
         if name in matching.restructured:
             found[name] = Verdict("structure", matching.restructured[name])
-        elif name not in matching.actual:
+        elif name not in verdicts and name in matching.expected:
             found[name] = Verdict("missing", "only in expected")
-        elif name not in matching.expected:
+        elif name not in verdicts:
             found[name] = Verdict("unexpected", "only in actual")
         elif verdicts[name].kind:
             found[name] = verdicts[name]

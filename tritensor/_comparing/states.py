@@ -122,7 +122,7 @@ def _children(parent: End) -> list[End]:
     if not (container := container_of(parent.value)):
         return []
     children = []
-    for key, value in _items(parent.value):
+    for key, value in items_of(parent.value):
         if not _has_stable_text(key):
             where = parent.name or "the state"
             raise TypeError(f"a key in {where!r} is a {type(key).__name__}; use strings or numbers")
@@ -130,7 +130,7 @@ def _children(parent: End) -> list[End]:
     return children
 
 
-def _items(container: object) -> Iterable[tuple[object, object]]:
+def items_of(container: object) -> Iterable[tuple[object, object]]:
     if isinstance(container, Mapping):
         return container.items()
     if isinstance(container, Sequence):

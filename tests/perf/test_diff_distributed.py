@@ -1,0 +1,134 @@
+"""`tritensor diff` of folders from torch.distributed.checkpoint."""
+
+import os
+import pickle
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.filesystem import SerializationFormat
+
+from tests.commands import output_of
+from tests.perf.diffing import diff, differences, leaves, refusal, save_distributed, weights
+from tritensor.perf.diff import files
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+
+FOLDERS = ["2 ranks", "3 ranks", "3 ranks alone"]
+
+
+@pytest.fixture(scope="module")
+def fsdp(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fsdp")
+    output_of(sys.executable, "-m", "tests.perf.fsdp_checkpoints", folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_any_number_of_ranks(fsdp, name, monkeypatch):
+    monkeypatch.setattr(files, "MOST_IN_MEMORY", 100)
+    assert [diff(fsdp / name, fsdp / other).exit_code for other in ("whole.pt", "2 ranks")] == [0, 0]
+    assert "Not read" not in diff(fsdp / name, fsdp / "whole.pt").stdout
+    state = torch.load(fsdp / "whole.pt")
+    save_file(state["model"], "model")
+    assert diff(fsdp / name, "model", "--strip-prefix=model.", "--ignore=^(optimizer|columns|betas)").exit_code == 0
+
+    state["model"]["0.weight"][6, 3] += 1
+    state["columns"][0, 4] += 1
+    state["optimizer"]["param_groups"][0]["lr"] = 0.25
+    torch.save(state, "changed")
+    found = {name: leaf["first_index"] for name, leaf in leaves(fsdp / name, "changed").items() if leaf["difference"]}
+    assert found == {"model.0.weight": [6, 3], "columns": [0, 4], "optimizer.param_groups.0.lr": []}
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_a_shard_that_is_absent_or_cut_short(fsdp, name):
+    shard = Path(shutil.copytree(fsdp / name, "copy"), "__1_0.distcp")
+    for length in shard.stat().st_size - 1, 0:
+        os.truncate(shard, length)
+        assert "__1_0.distcp: is truncated" in refusal("copy", fsdp / "whole.pt")
+    shard.unlink()
+    assert "__1_0.distcp: No such file" in refusal(fsdp / "whole.pt", "copy")
+
+
+def test_ranks_that_saved_alone(fsdp):
+    Path(shutil.copytree(fsdp / "3 ranks alone", "copy"), "__1.metadata").unlink()
+    assert "leave a gap" in refusal("copy", fsdp / "whole.pt")
+    for name in "2 seeds", "2 tensors":
+        assert "ranks saved different values" in refusal(fsdp / name, fsdp / name)
+
+
+def test_a_dtensor_in_a_torch_file(fsdp):
+    result = diff(fsdp / "rank 0.pt", fsdp / "whole.pt")
+    assert (result.exit_code, "holds a DTensor" in result.stderr) == (2, True)
+
+
+@pytest.mark.exhaustive
+def test_a_process_that_knows_nothing_of_dtensors(fsdp):
+    script = "import sys; from tritensor.perf.cli import main; sys.stderr = sys.stdout\ntry: main()\n"
+    script += "except SystemExit as end: print(end.code)"
+    assert "holds a DTensor" in output_of(sys.executable, "-c", script, "diff", fsdp / "rank 0.pt", fsdp / "whole.pt")
+    assert "0 of" in output_of(sys.executable, "-m", "tritensor", "diff", fsdp / "3 ranks", fsdp / "whole.pt")
+
+
+def test_shards_beside_other_files():
+    for name, step in ("a", 1), ("b", 2):
+        save_distributed({"w": torch.ones(2), "second": torch.tensor(step), "best": np.float64(0.5)}, name)
+        torch.save({"iteration": 5}, f"{name}/common.pt")
+        shutil.copy(f"{name}/__0_0.distcp", f"{name}/__7_0.distcp")
+    assert differences("a", "b") == differences("a/.metadata", "b/.metadata") == {"second": "values"}
+    assert "Not read: a/__7_0.distcp, a/common.pt\n" in diff("a", "a").stdout
+    assert "name its folder" in refusal("a/__0_0.distcp", "b/__0_0.distcp")
+    Path("a/.metadata").unlink()
+    assert ".metadata" in refusal("a", "b")
+
+
+class Touches:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+class TouchesThroughTorch:
+    def __reduce__(self):
+        return torch.save, (1, "ran")
+
+
+def edited(change):
+    shutil.rmtree("saved", ignore_errors=True)
+    save_distributed(weights(), "saved")
+    metadata = pickle.loads(Path("saved/.metadata").read_bytes())
+    change(metadata)
+    Path("saved/.metadata").write_bytes(pickle.dumps(metadata))
+    return "saved", "saved"
+
+
+def test_no_code_is_run():
+    assert "could run code" in refusal(*edited(lambda metadata: setattr(metadata, "planner_data", Touches())))
+    assert diff(*edited(lambda metadata: setattr(metadata, "planner_data", TouchesThroughTorch()))).exit_code == 0
+    save_distributed({"x": Touches()}, "item")
+    assert "could run code" in refusal("item", "item")
+    assert not Path("ran").exists()
+
+
+def test_metadata_that_does_not_describe_its_shards():
+    def with_place(**fields):
+        return edited(lambda metadata: vars(next(iter(metadata.storage_data.values()))).update(fields))
+
+    def with_size(*size):
+        return edited(lambda metadata: setattr(metadata.state_dict_metadata["a.weight"], "size", torch.Size(size)))
+
+    assert "outside its folder" in refusal(*with_place(relative_path="../other"))
+    assert "stream.zstd" in refusal(*with_place(transform_descriptors=["stream.zstd/1"]))
+    assert "leave a gap" in refusal(*with_size(4, 4))
+    for size in (2, 4), (12,), (3, 4, 1):
+        assert "does not fit" in refusal(*with_size(*size))
+    assert "no shard that holds it" in refusal(*edited(lambda metadata: metadata.storage_data.popitem()))
+    assert "is not metadata" in refusal(*edited(lambda metadata: setattr(metadata, "storage_data", None)))
+    os.truncate("saved/.metadata", 100)
+    assert ".metadata: is a truncated" in refusal("saved", "saved")
+    save_distributed(weights(), "other", serialization_format=SerializationFormat.SAFETENSORS)
+    assert "serialization_format" in refusal("other", "other")
