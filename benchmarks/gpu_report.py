@@ -14,7 +14,7 @@ from tritensor.perf.tables import sweep_table
 
 # A step that prints without end must not make the archive too large to bring back.
 _MOST_LOG_BYTES = 2**20
-_LAST_LINES = 15
+_LAST_LINES = 25
 
 
 class Report(NamedTuple):

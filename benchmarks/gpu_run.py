@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,11 +22,44 @@ from typing import NamedTuple
 from benchmarks import wheels
 
 SECONDS = 520
+# The shares are sized for 16 cores and a GPU, and a rehearsal may have two cores.
+REHEARSAL_SECONDS = 3600
 # For an interrupted step to write what it has.
 GRACE_SECONDS = 5
 REPORT_EVERY_SECONDS = 3
 _OWN = "numpy", "torch", "triton"
 _IN_WHEELS = "ml_dtypes click rich pydantic cpuinfo platformdirs filelock pytest xdist hypothesis expecttest"
+
+
+# Names of tests or of their files, as for pytest's -k. Each pattern under each task, which is the sanitizer's set too.
+KERNEL_TESTS = (
+    "test_every_pattern_under_every_task",
+    "test_a_swap_writes_each_byte_at_most_once",
+    "test_each_byte_is_written_once",
+    "test_every_task",
+    "test_each_kind_of_column",
+    "test_windows_that_move_and_overhang",
+)
+# What no stand-in for a GPU can show: the hardware's casts, huge grids and offsets, streams, graphs and threads.
+HARDWARE_TESTS = (
+    "test_every_tie_of_a_narrow_float",
+    "test_every_16_bit_value_to_every_dtype",
+    "test_every_pattern_with_wide_offsets",
+    "test_pitfalls.py",
+    "test_more_inputs_than_one_launch_holds",
+    "test_no_start_reaches_outside_the_array",
+    "test_gradients_on_every_path",
+    "test_out_takes_the_answer",
+    "test_the_current_stream_is_used",
+    "test_the_tensors_own_device_is_used",
+    "test_contexts.py",
+    "test_forward_and_backward",
+    "test_a_cuda_graph_replays_what_was_taken",
+    "test_work_stays_in_order_on_a_side_stream",
+    "test_a_gpus_memory_reaches_numpy_as_a_copy",
+    "test_deterministic.py",
+    "test_nan_in_an_alias",
+)
 
 
 class Step(NamedTuple):
@@ -37,36 +70,43 @@ class Step(NamedTuple):
 
 
 def steps(work: Path, rehearse: bool = False) -> list[Step]:
-    """A rehearsal runs the same commands on the CPU, at small sizes."""
+    """A rehearsal runs the same commands on the CPU, at small sizes, and then counts what a GPU would compile."""
     python = sys.executable, "-m"
-    # Of the machine's own pytest plugins, any might be slow or broken.
-    pytest = *python, "pytest", "-q", "-p", "xdist.plugin", "-p", "_hypothesis_pytestplugin", "-p", "no:cacheprovider"
-    tests = [*pytest, *(["-k", "interpreter and odd"] if rehearse else ["-m", "gpu and not exhaustive"])]
-    workers = f"--numprocesses={0 if rehearse else min(os.cpu_count() or 1, 14)}"
     first, every = ("basic", "real"), ("cube_100_dim2",) if rehearse else ()
     device = f"--device={'cpu' if rehearse else 'cuda'}"
     models = [*python, "benchmarks.models", device, f"--json={work / 'models.json'}", *["--small"] * rehearse]
+    sized = [*(every or ["basic"]), *(f"--size={size}MiB" for size in (1, 8, 64))]
+    workers = f"--numprocesses={min(len(os.sched_getaffinity(0)), 14)}"
 
-    def bench(name: str, workloads: tuple[str, ...], *peers: str, mebibytes: tuple[int, ...] = ()) -> list[str]:
-        sizes = (f"--size={size}MiB" for size in ((1,) if rehearse else mebibytes))
+    def bench(name: str, arguments: Sequence[str], *peers: str) -> list[str]:
         plots = [f"--plots={work / name}"] if find_spec("matplotlib") and name != "first" else []
         files = f"--json={work / name}.json", f"--csv={work / name}.csv", *plots
-        rivals = (f"--peer={peer}" for peer in peers)
-        return [*python, "tritensor", "bench", *workloads, device, *rivals, *sizes, *files]
+        size = ["--size=1MiB"] if rehearse and name != "sizes" else []
+        return [*python, "tritensor", "bench", *arguments, device, *(f"--peer={peer}" for peer in peers), *size, *files]
 
-    sanitizer = ["compute-sanitizer", "--error-exitcode=1", *tests, "tests/kernels/test_patterns.py"]
-    return [
+    def tests(name: str, chosen: Sequence[str]) -> list[str]:
+        # Of the machine's own pytest plugins, any might be slow or broken.
+        plugins = "-pxdist.plugin", "-p_hypothesis_pytestplugin", "-pno:cacheprovider"
+        # Large calls are the ones that are timed, so their kernels are the ones to test.
+        words = f"not small- and ({' or '.join(chosen)})"
+        where = ["-mnot exhaustive", f"--as-on-a-gpu={work / name}"] if rehearse else ["-mgpu and not exhaustive"]
+        return [*python, "pytest", "-q", *plugins, "-k", words, *where]
+
+    sanitizer = [] if rehearse else ["compute-sanitizer", "--error-exitcode=1"]
+    no_sanitizer = "compute-sanitizer" if sanitizer and not shutil.which(sanitizer[0]) else ""
+    todo = [
         Step("compile", 25, [*python, "benchmarks.precompile", *first]),
         Step("first", 50, bench("first", first, "copy", "torch")),
-        Step("tests", 100, [*tests, workers]),
-        Step("sanitizer", 40, sanitizer, "" if shutil.which(sanitizer[0]) else sanitizer[0]),
+        Step("tests", 100, [*tests("tests", KERNEL_TESTS + HARDWARE_TESTS), "tests", workers]),
+        Step("sanitizer", 40, [*sanitizer, *tests("sanitizer", KERNEL_TESTS), "tests/kernels"], no_sanitizer),
         Step("compile-all", 45, [*python, "benchmarks.precompile", "--every-setting", *every]),
         Step("tune", 60, [*python, "tritensor", "tune", *every], "GPU" if rehearse else ""),
         Step("tuned", 60, bench("tuned", every)),
         Step("models", 70, models, "" if find_spec("torchvision") else "torchvision"),
-        Step("sizes", 15, bench("sizes", every or ("basic",), "copy", "torch", mebibytes=(1, 8, 64))),
+        Step("sizes", 15, bench("sizes", sized, "copy", "torch")),
         Step("inductor", 55, bench("inductor", every or first, "copy", "compile")),
     ]
+    return [*todo, Step("variants", 100, [*python, "benchmarks.variants", str(work)])] if rehearse else todo
 
 
 def run_steps(todo: list[Step], work: Path, seconds: float, report: Callable[[dict[str, str]], None]) -> dict[str, str]:
@@ -140,14 +180,16 @@ def _make_importable(site: Path) -> None:
 
 
 def main() -> None:
-    names = [step.name for step in steps(Path())]
+    names = [step.name for step in steps(Path(), rehearse=True)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_run", description=__doc__)
     parser.add_argument("out", metavar="OUT", type=Path, help="a folder")
     parser.add_argument("--rehearse", action="store_true", help="try the steps on the CPU, at small sizes")
-    parser.add_argument("--seconds", type=float, default=SECONDS, help="for all the steps (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, help=f"for all the steps (default: {SECONDS}, but for a rehearsal)")
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="STEP", help=", ".join(names))
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell starts a background job with SIGINT ignored, and the steps would inherit that and miss their warning.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)
 
     with tempfile.TemporaryDirectory() as site, tempfile.TemporaryDirectory() as folder:
         _make_importable(Path(site))
@@ -161,7 +203,8 @@ def main() -> None:
         if not (options.rehearse or os.path.exists("/dev/nvidiactl") or has_gpu()):
             sys.exit("torch sees no GPU; --rehearse tries the steps without one")
         todo = [step for step in steps(report.work, options.rehearse) if step.name in options.only]
-        outcomes = run_steps(todo, report.work, options.seconds, report.write)
+        seconds = options.seconds or (REHEARSAL_SECONDS if options.rehearse else SECONDS)
+        outcomes = run_steps(todo, report.work, seconds, report.write)
     print(report.summary.read_text(encoding="utf-8"))
     sys.exit(not all(outcome.startswith(("passed", "skipped")) for outcome in outcomes.values()))
 

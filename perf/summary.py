@@ -11,7 +11,9 @@ _COMPARISONS = ("equal", "compare", "fingerprint")
 
 
 def closing_lines(facts: dict[str, str], records: list[Record]) -> list[str]:
-    labelled = [record | {"name": label} for label, record in zip(labels_of(records), records, strict=True)]
+    labelled: list[Record] = [
+        {**record, "name": label} for label, record in zip(labels_of(records), records, strict=True)
+    ]
     # A comparison that stops early has no bandwidth, and would swamp a mean.
     timed = [record for record in labelled if record["gb_per_s"]]
     large = [record for record in timed if record["bytes"] > SMALL_TRAFFIC]

@@ -1,11 +1,14 @@
 import contextlib
 import os
+import signal
 
 import pytest
 import torch
+import triton
 from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 import tritensor as tt
+from tests import as_on_a_gpu
 from tests.helpers import Path, forget_plans
 from tests.ptx.launches import as_compiled
 from tritensor._numpy import blocks, copying
@@ -24,9 +27,30 @@ settings.load_profile("tritensor")
 # Each thread of the NumPy path has temporaries of its own, and the tests' bounds on memory are for two.
 torch.set_num_threads(min(torch.get_num_threads(), 2))
 
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A developer's own tuning must not change which kernels are tested.
 os.environ["TRITENSOR_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--as-on-a-gpu", metavar="FOLDER", help=as_on_a_gpu.__doc__)
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--as-on-a-gpu"):
+        config.pluginmanager.register(as_on_a_gpu.Rehearsal(folder))
+
+
+def pytest_report_header():
+    return f"torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def pytest_itemcollected(item):
+    """These files lean on Triton's private API throughout."""
+    if item.path.parent.name == "executors" and item.path.stem in ("test_driver", "test_inspection", "test_null_gpu"):
+        item.add_marker("every_triton")
 
 
 def pytest_collection_modifyitems(items):

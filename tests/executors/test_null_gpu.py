@@ -202,7 +202,7 @@ def tuned_settings():
 def precompiling_loads_every_setting():
     loaded = len(gpus.loaded)
     with patch.object(precompile, "has_gpu", lambda: True):
-        assert precompile.compile_workload(select("reverse_first")[0], every_setting=True) == 5
+        assert precompile.compile_case(select("reverse_first")[0].case(), every_setting=True) == 7
     assert sorted(kernel.variant.warps for kernel in gpus.loaded[loaded:]) == [4, 4, 4, 8, 8]
 
 

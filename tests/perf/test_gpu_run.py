@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu_run, wheels
+from benchmarks import gpu_run, variants, wheels
 from benchmarks.gpu_report import Report
 from benchmarks.gpu_run import Step
 from tests.commands import ROOT, output_of
@@ -79,6 +80,36 @@ def test_the_real_commands_parse_and_the_main_sweep_comes_first():
     assert [step.name for step in todo[:2]] == ["compile", "first"]
     assert (parsed["first"]["workloads"], parsed["first"]["peers"]) == (("basic", "real"), ("copy", "torch"))
     assert gpu_run.SECONDS + gpu_run.GRACE_SECONDS < 9 * 60
+
+
+def test_the_tests_that_the_run_names_exist():
+    files = list((ROOT / "tests").rglob("test_*.py"))
+    text = "".join(file.read_text(encoding="utf-8") for file in files)
+    names = {file.name for file in files} | set(re.findall(r"^def (test_\w+)", text, re.MULTILINE))
+    assert {*gpu_run.KERNEL_TESTS, *gpu_run.HARDWARE_TESTS} - names == set()
+
+
+def test_a_step_pays_only_for_variants_that_no_earlier_one_compiled():
+    steps = {step.name: step for step in gpu_run.steps(Path("work"))}
+    names = [str(number) for number in range(2477)]
+    used = {"compile": names[:29], "first": names[:31], "tests": names}
+    counts = variants.counts_of((steps[name], set(each)) for name, each in used.items())
+    assert [(count.new, count.seconds(1.0), count.fits(1.0)) for count in counts] == [
+        (29, 3, True),
+        (2, 2, True),
+        (2446, 175, False),
+    ]
+
+
+def test_a_pattern_or_task_that_the_tests_miss_is_named():
+    used = {"tests": {"tritensor_copy_rows 1"}, "tuned": {"tritensor_equal_rows 2", "tritensor_copy_rows_tiles 3"}}
+    assert variants.untested(used) == {"equal", "tiles"}
+
+
+def test_ci_runs_the_readmes_test_command():
+    commands = re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    bench, test = (line.partition("#")[0].strip() for line in commands.splitlines())
+    assert (bench, test in (ROOT / ".ci/run").read_text().splitlines()) == ("make bench", True)
 
 
 def test_with_nothing_installed_it_says_what_to_do(tmp_path):
