@@ -1,16 +1,18 @@
 # Each target builds its own virtual environment, but for `make gpu`, which uses the Python that it is given.
 PYTHON ?= python3
-# TORCH=torch takes the newest.
-TORCH ?= torch==2.13.0
+# The newest, which brings the Triton that it pins. Delete .venv-* to take another, as in TORCH=torch==2.11.0.
+TORCH ?= torch
 OUT ?= results
 # The commit that `make diff-kernels` compares the working tree with.
 BASE ?= HEAD
 PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
-# What Triton's version can change. The searches and the long lists of shapes try the planner, and one run is enough.
-TRITON_TESTS = tests/kernels tests/executors tests/ops tests/ptx -k "not numpy" \
-	-m "every_triton or not (exhaustive or hypothesis)"
+# What Triton's version can change: each pattern under each task, the workloads, the cliffs and the launcher.
+# The long lists of shapes, dtypes and settings try the planner, so one Triton is enough for them.
+KERNEL_TESTS = tests/kernels tests/executors tests/ops tests/ptx -m every_triton -k "not (numpy or cuda or small- \
+	or test_on_every_path or test_every_pair_of_dtypes or test_a_swap_writes_each_byte_at_most_once)"
 
-.PHONY: bench test test-exhaustive cliffs diff-kernels lint test-oldest-triton test-numpy-alone gpu rehearse-gpu
+.PHONY: bench test test-exhaustive cliffs diff-kernels lint test-oldest-triton test-newest-triton test-numpy-alone
+.PHONY: gpu rehearse-gpu
 
 bench: .venv-bench/ready
 	.venv-bench/bin/tritensor bench $(ARGS)
@@ -33,9 +35,13 @@ lint: .venv-test/ready
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports --no-logo
 
-test-oldest-triton: .venv-test/ready
-	.venv-test/bin/pip install --quiet --no-deps --upgrade --target .venv-test/oldest-triton triton==3.6.0
-	PYTHONPATH=$(CURDIR)/.venv-test/oldest-triton $(PYTEST) $(or $(ARGS),$(TRITON_TESTS))
+# Each goes into a folder of its own, so that the environment keeps the Triton that torch pins.
+test-oldest-triton: TRITON = triton==3.6.0
+test-newest-triton: TRITON = triton
+test-oldest-triton test-newest-triton: test-%: .venv-test/ready
+	rm -rf .venv-test/$*
+	.venv-test/bin/pip install --quiet --no-deps --target .venv-test/$* $(TRITON)
+	PYTHONPATH=$(CURDIR)/.venv-test/$* $(PYTEST) $(or $(ARGS),$(KERNEL_TESTS))
 
 test-numpy-alone:
 	$(PYTHON) -m venv .venv-numpy
