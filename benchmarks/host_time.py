@@ -1,25 +1,42 @@
-"""Host costs, which need no GPU: a descriptor, a call beside a bare Triton dispatch, and what `accelerate` adds.
+"""Host costs, which need no GPU: calls as a training step makes them, each beside what people write by hand.
 
-Run from the checkout: python -m benchmarks.host_time
+Run from the checkout: python -m benchmarks.host_time [SECTION...]
 """
 
+import random
+import sys
 import tempfile
+import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean, mean
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from rich.console import Console
 from rich.table import Table
+from torch import Tensor
 
 import tritensor as tt
 from tests.executors.null_gpu import NullGpus
+from tritensor._caches import clear_caches
+from tritensor._numpy.executor import NumpyExecutor
+from tritensor._selection import using
 from tritensor.perf.workloads import select
 
 VIEWS = 200_000
+NEW_LENGTHS = 300
+
+
+class Row(NamedTuple):
+    name: str
+    ours: float
+    peer: float
 
 
 @triton.jit
@@ -28,31 +45,145 @@ def plain_copy(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl
     tl.store(target + index, tl.load(source + index, index < count), index < count)
 
 
-def microseconds(*calls: Callable[[], object], rounds: int = 200) -> list[float]:
+def copied(x: Tensor) -> Tensor:
+    result = torch.empty_like(x)
+    plain_copy[(-(-x.numel() // 1024),)](x, result, x.numel(), BLOCK=1024)
+    return result
+
+
+class ByHand(torch.autograd.Function):
+    """The least that a hand-written op does: one allocation and one dispatch, each way."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return copied(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return copied(gradient)
+
+
+def bare_dispatch() -> Callable[[], object]:
+    source, target = torch.empty(4096), torch.empty(4096)
+    return lambda: plain_copy[(4,)](source, target, 4096, BLOCK=1024)
+
+
+def microseconds(*calls: Callable[[], object], rounds: int = 60, number: int = 50) -> list[float]:
     """The best of the rounds, taken in turn so that all see the same machine."""
-    taken = [[timeit.timeit(call, number=200) / 200 * 1e6 for call in calls] for _ in range(rounds)]
+    taken = [[timeit.timeit(call, number=number) / number * 1e6 for call in calls] for _ in range(rounds)]
     return [min(times) for times in zip(*taken, strict=True)]
+
+
+def moves(batch: int, width: int) -> dict[str, Callable[[Tensor], Any]]:
+    """Of a float16 tensor of shape (batch, any length from 8 on, width)."""
+    scale, bias, samples = torch.ones(width), torch.ones(width), torch.ones(batch, dtype=torch.bool)
+    lengths, starts = torch.ones(batch, dtype=torch.int64), torch.ones((batch, 2), dtype=torch.int64)
+    token = torch.empty(batch, 1, width, dtype=torch.float16)
+    return {
+        "flip": lambda x: tt.flip(x, 1),
+        "copy with a cast": lambda x: tt.copy(x, dtype=torch.float32),
+        "contiguous of a transpose": lambda x: tt.contiguous(x.mT),
+        "reshape of a head split": lambda x: tt.reshape(x.transpose(0, 1), (-1, width)),
+        "flip, scale a number": lambda x: tt.flip(x, 1, scale=0.5),
+        "flip, scale and bias arrays": lambda x: tt.flip(x, 1, scale=scale, bias=bias),
+        "flip, samples": lambda x: tt.flip(x, 1, samples=samples),
+        "flip, lengths": lambda x: tt.flip(x, 1, lengths=lengths),
+        "roll": lambda x: tt.roll(x, 3, 1),
+        "roll of two dims": lambda x: tt.roll(x, (1, 3), (0, 1)),
+        "crop that pads": lambda x: tt.crop(x, (-2, 0), (x.shape[1] + 4, width)),
+        "crop, starts and samples": lambda x: tt.crop(x, starts, (x.shape[1] - 4, width), flip=1, samples=samples),
+        "cat of two": lambda x: tt.cat([token, x], 1),
+        "stack of three": lambda x: tt.stack([x, x, x]),
+    }
+
+
+def step_rows(mode: str) -> Iterator[Row]:
+    """On a tensor so small that the host's allocator is as quick as a GPU's."""
+    x = torch.empty(4, 16, 64, dtype=torch.float16, requires_grad=mode != "no gradient")
+
+    def step(move: Callable[[Tensor], Any]) -> Callable[[], object]:
+        if mode != "with backward":
+            return partial(move, x)
+        result = move(x)
+        gradient = tuple(map(torch.empty_like, result)) if isinstance(result, tuple) else torch.empty_like(result)
+        return lambda: torch.autograd.grad(move(x), x, gradient)
+
+    for name, move in (moves(4, 64) | {"unbind": lambda x: tt.unbind(x, 0)}).items():
+        yield Row(name, *microseconds(step(move), step(ByHand.apply)))
+    # A leaf may not change in place, so each side starts from a copy.
+    yield Row("flip_", *microseconds(step(lambda x: tt.flip_(x.clone(), 1)), step(lambda x: ByHand.apply(x.clone()))))
+
+
+def new_length_rows(width: int) -> Iterator[Row]:
+    """The mean over lengths that are each seen once, from empty caches but with every kernel compiled.
+
+    Results are not written, so a large one costs no page fault.
+    """
+    memory, dispatch = torch.empty(8 * 2048 * width, dtype=torch.float16), bare_dispatch()
+    lengths = random.Random(0).sample(range(200, 2048), NEW_LENGTHS)
+    tensors = [memory[: 8 * length * width].view(8, length, width) for length in lengths]
+
+    def each_once(move: Callable[[Tensor], Any]) -> float:
+        clear_caches()
+        began = time.thread_time()
+        for x in tensors:
+            move(x)
+        return (time.thread_time() - began) / len(tensors) * 1e6
+
+    for name, move in moves(8, width).items():
+        rounds = [(each_once(move), microseconds(dispatch, rounds=10)[0]) for _ in range(5)]
+        yield Row(name, *map(min, zip(*rounds, strict=True)))
+
+
+def image_rows() -> Iterator[Row]:
+    """What a data loader's worker does to each image, on one thread and with no GPU."""
+    draw, scale, bias = np.random.default_rng(0), *np.ones((2, 3), np.float32)
+    sizes = draw.integers(256, 640, (200, 2)).tolist()
+    images = [(draw.integers(0, 256, (h, w, 3), np.uint8), h - 224 - h % 31, w - 224 - w % 29) for h, w in sizes]
+
+    def ours(image: Any, top: int, left: int) -> object:
+        return tt.crop(image, (top, left, 0), (224, 224, 3), flip=1, scale=scale, bias=bias)
+
+    def ours_to_planes(image: Any, top: int, left: int) -> object:
+        terms = {"scale": scale[:, None, None], "bias": bias[:, None, None]}
+        return tt.crop(image.transpose(2, 0, 1), (top, left), (224, 224), flip=2, memory_format="contiguous", **terms)
+
+    def plain(image: Any, top: int, left: int) -> object:
+        return image[top : top + 224, left : left + 224][:, ::-1].astype(np.float32) * scale + bias
+
+    def plain_to_planes(image: Any, top: int, left: int) -> object:
+        planes = image[top : top + 224, left : left + 224][:, ::-1].transpose(2, 0, 1).astype(np.float32, order="C")
+        return planes * scale[:, None, None] + bias[:, None, None]
+
+    def each_once(call: Callable[..., object]) -> float:
+        clear_caches()
+        return mean(timeit.timeit(partial(call, *each), number=1, timer=time.thread_time) for each in images) * 1e6
+
+    with using(NumpyExecutor()):
+        for name, calls in {"to HWC": (ours, plain), "to CHW": (ours_to_planes, plain_to_planes)}.items():
+            rounds = [[each_once(call) for call in calls] for _ in range(5)]
+            yield Row(f"crop, mirror and normalise {name}", *map(min, zip(*rounds, strict=True)))
 
 
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-def descriptor_rows() -> list[tuple[str, float, float]]:
+def descriptor_rows() -> list[Row]:
     theirs = torch.empty(4, 5, 6, 7, 8)
     ours, kept, sizes = tt.wrap(theirs), [], []
     for x in (ours, theirs):
         before = resident_bytes()
         kept.append([x.permute(4, 3, 2, 1, 0) for _ in range(VIEWS)])
         sizes.append((resident_bytes() - before) / VIEWS)
-    rows = [("rank-5 view, bytes", sizes[0], sizes[1])]
+    rows = [Row("rank-5 view, bytes", sizes[0], sizes[1])]
     for rank in (2, 5):
         times = microseconds(*(partial(x.as_strided, (2,) * rank, (3,) * rank, 1) for x in (ours, theirs)))
-        rows.append((f"rank-{rank} as_strided, µs", times[0], times[1]))
+        rows.append(Row(f"rank-{rank} as_strided, µs", times[0], times[1]))
     return rows
 
 
-def calls() -> dict[str, Callable[[], object]]:
+def small_calls() -> dict[str, Callable[[], object]]:
     found: dict[str, Callable[[], object]] = {}
     for workload in select("small"):
         case = workload.case()
@@ -65,16 +196,12 @@ def calls() -> dict[str, Callable[[], object]]:
     return found | {"contiguous": partial(tt.contiguous, x.T), "flip with out=": partial(tt.flip, x, 1, out=x.clone())}
 
 
-def call_rows() -> list[tuple[str, float, float]]:
-    source, target = torch.empty(4096), torch.empty(4096)
-    times = {
-        name: microseconds(call, lambda: plain_copy[(4,)](source, target, 4096, BLOCK=1024))
-        for name, call in calls().items()
-    }
-    return [(f"{name}, µs", ours, bare) for name, (ours, bare) in times.items()]
+def small_rows() -> Iterator[Row]:
+    for name, call in small_calls().items():
+        yield Row(name, *microseconds(call, bare_dispatch()))
 
 
-def accelerated_rows() -> list[tuple[str, float, float]]:
+def accelerated_rows() -> list[Row]:
     """On small tensors, with `min_bytes` set so that each call is left, or taken, for the reason given."""
     x, y, half = torch.ones(4, 4), torch.ones(4, 4), torch.ones(4, 4).half()
     turned = x.T
@@ -98,15 +225,34 @@ def accelerated_rows() -> list[tuple[str, float, float]]:
             plain += microseconds(call, rounds=10)
             with tt.accelerate(device="cpu", min_bytes=min_bytes):
                 ours += microseconds(call, rounds=10)
-        rows.append((f"{name}, µs", min(ours), min(plain)))
+        rows.append(Row(name, min(ours), min(plain)))
     return rows
 
 
-if __name__ == "__main__":
+# Each section's title, its peer, and its rows.
+SECTIONS: dict[str, tuple[str, str, Callable[[], Iterable[Row]]]] = {
+    "plain": ("No gradient, µs", "by hand", partial(step_rows, "no gradient")),
+    "forward": ("Forward, with a gradient to come, µs", "by hand", partial(step_rows, "forward")),
+    "backward": ("Forward and backward, µs", "by hand", partial(step_rows, "with backward")),
+    "new-small": ("A new length, 0.1 to 1 MB, µs", "bare dispatch", partial(new_length_rows, 32)),
+    "new-large": ("A new length, 3 to 33 MB, µs", "bare dispatch", partial(new_length_rows, 1024)),
+    "image": ("An image of a new size on the CPU, µs", "NumPy", image_rows),
+    "small": ("Repeated small calls, µs", "bare dispatch", small_rows),
+    "descriptor": ("The descriptor", "torch", descriptor_rows),
+    "accelerate": ("Under accelerate, µs", "without", accelerated_rows),
+}
+
+
+def main(sections: Sequence[str]) -> None:
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, NullGpus(folder, execute=False).host_as_gpu():
-        tables = {"torch": descriptor_rows(), "bare dispatch": call_rows(), "no accelerate": accelerated_rows()}
-    for peer, rows in tables.items():
-        table = Table("", "tritensor", peer, "ratio")
-        for name, ours, theirs in rows:
-            table.add_row(name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}")
-        Console().print(table)
+        for title, peer, measure in (SECTIONS[name] for name in sections):
+            table, rows = Table("", "tritensor", peer, "ratio", title=title), list(measure())
+            for row in rows:
+                table.add_row(row.name, f"{row.ours:.1f}", f"{row.peer:.1f}", f"{row.ours / row.peer:.2f}")
+            table.add_row("geometric mean", "", "", f"{geometric_mean(row.ours / row.peer for row in rows):.2f}")
+            Console().print(table)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(SECTIONS))
