@@ -74,26 +74,28 @@ def microseconds(*calls: Callable[[], object], rounds: int = 60, number: int = 5
     return [min(times) for times in zip(*taken, strict=True)]
 
 
-def moves(batch: int, width: int) -> dict[str, Callable[[Tensor], Any]]:
-    """Of a float16 tensor of shape (batch, any length from 8 on, width)."""
+def moves(batch: int, width: int) -> dict[str, Callable[[Tensor], Callable[[], Any]]]:
+    """Each takes a float16 tensor of shape (batch, any length from 8 on, width), and gives a call on it."""
     scale, bias, samples = torch.ones(width), torch.ones(width), torch.ones(batch, dtype=torch.bool)
     lengths, starts = torch.ones(batch, dtype=torch.int64), torch.ones((batch, 2), dtype=torch.int64)
     token = torch.empty(batch, 1, width, dtype=torch.float16)
     return {
-        "flip": lambda x: tt.flip(x, 1),
-        "copy with a cast": lambda x: tt.copy(x, dtype=torch.float32),
-        "contiguous of a transpose": lambda x: tt.contiguous(x.mT),
-        "reshape of a head split": lambda x: tt.reshape(x.transpose(0, 1), (-1, width)),
-        "flip, scale a number": lambda x: tt.flip(x, 1, scale=0.5),
-        "flip, scale and bias arrays": lambda x: tt.flip(x, 1, scale=scale, bias=bias),
-        "flip, samples": lambda x: tt.flip(x, 1, samples=samples),
-        "flip, lengths": lambda x: tt.flip(x, 1, lengths=lengths),
-        "roll": lambda x: tt.roll(x, 3, 1),
-        "roll of two dims": lambda x: tt.roll(x, (1, 3), (0, 1)),
-        "crop that pads": lambda x: tt.crop(x, (-2, 0), (x.shape[1] + 4, width)),
-        "crop, starts and samples": lambda x: tt.crop(x, starts, (x.shape[1] - 4, width), flip=1, samples=samples),
-        "cat of two": lambda x: tt.cat([token, x], 1),
-        "stack of three": lambda x: tt.stack([x, x, x]),
+        "flip": lambda x: partial(tt.flip, x, 1),
+        "copy with a cast": lambda x: partial(tt.copy, x, dtype=torch.float32),
+        "contiguous of a transpose": lambda x: partial(tt.contiguous, x.mT),
+        "reshape of a head merge": lambda x: partial(tt.reshape, x.transpose(0, 1), (-1, batch * width)),
+        "flip, scale a number": lambda x: partial(tt.flip, x, 1, scale=0.5),
+        "flip, scale and bias arrays": lambda x: partial(tt.flip, x, 1, scale=scale, bias=bias),
+        "flip, samples": lambda x: partial(tt.flip, x, 1, samples=samples),
+        "flip, lengths": lambda x: partial(tt.flip, x, 1, lengths=lengths),
+        "roll": lambda x: partial(tt.roll, x, 3, 1),
+        "roll of two dims": lambda x: partial(tt.roll, x, (1, 3), (0, 1)),
+        "crop that pads": lambda x: partial(tt.crop, x, (-2, 0), (x.shape[1] + 4, width)),
+        "crop, starts and samples": lambda x: partial(
+            tt.crop, x, starts, (x.shape[1] - 4, width), flip=1, samples=samples
+        ),
+        "cat of two": lambda x: partial(tt.cat, [token, x], 1),
+        "stack of three": lambda x: partial(tt.stack, [x, x, x]),
     }
 
 
@@ -101,17 +103,19 @@ def step_rows(mode: str) -> Iterator[Row]:
     """On a tensor so small that the host's allocator is as quick as a GPU's."""
     x = torch.empty(4, 16, 64, dtype=torch.float16, requires_grad=mode != "no gradient")
 
-    def step(move: Callable[[Tensor], Any]) -> Callable[[], object]:
+    def step(call: Callable[[], Any]) -> Callable[[], object]:
         if mode != "with backward":
-            return partial(move, x)
-        result = move(x)
+            return call
+        result = call()
         gradient = tuple(map(torch.empty_like, result)) if isinstance(result, tuple) else torch.empty_like(result)
-        return lambda: torch.autograd.grad(move(x), x, gradient)
+        # Each side's backward ends at the tensor that it was given, which may be a view of x.
+        given = call.args[0] if isinstance(call, partial) and isinstance(call.args[0], Tensor) else x
+        return lambda: torch.autograd.grad(call(), given, gradient)
 
-    for name, move in (moves(4, 64) | {"unbind": lambda x: tt.unbind(x, 0)}).items():
-        yield Row(name, *microseconds(step(move), step(ByHand.apply)))
+    for name, call_on in (moves(4, 64) | {"unbind": lambda x: partial(tt.unbind, x)}).items():
+        yield Row(name, *microseconds(step(call_on(x)), step(partial(ByHand.apply, x))))
     # A leaf may not change in place, so each side starts from a copy.
-    yield Row("flip_", *microseconds(step(lambda x: tt.flip_(x.clone(), 1)), step(lambda x: ByHand.apply(x.clone()))))
+    yield Row("flip_", *microseconds(step(lambda: tt.flip_(x.clone(), 1)), step(lambda: ByHand.apply(x.clone()))))
 
 
 def new_length_rows(width: int) -> Iterator[Row]:
@@ -123,15 +127,16 @@ def new_length_rows(width: int) -> Iterator[Row]:
     lengths = random.Random(0).sample(range(200, 2048), NEW_LENGTHS)
     tensors = [memory[: 8 * length * width].view(8, length, width) for length in lengths]
 
-    def each_once(move: Callable[[Tensor], Any]) -> float:
+    def each_once(calls: list[Callable[[], Any]]) -> float:
         clear_caches()
         began = time.thread_time()
-        for x in tensors:
-            move(x)
+        for call in calls:
+            call()
         return (time.thread_time() - began) / len(tensors) * 1e6
 
-    for name, move in moves(8, width).items():
-        rounds = [(each_once(move), microseconds(dispatch, rounds=10)[0]) for _ in range(5)]
+    for name, call_on in moves(8, width).items():
+        calls = list(map(call_on, tensors))
+        rounds = [(each_once(calls), microseconds(dispatch, rounds=10)[0]) for _ in range(5)]
         yield Row(name, *map(min, zip(*rounds, strict=True)))
 
 

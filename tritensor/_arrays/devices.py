@@ -50,7 +50,7 @@ def gpu_index(device: str) -> int:
 
 
 def gpu_bytes(count: int, device: str) -> Any:
-    """Never filled, for the reason that `torch_tensors.new_tensor` gives."""
+    """Never filled, for the reason that `torch_tensors.allocate` gives."""
     torch = require("torch")
     if torch.are_deterministic_algorithms_enabled():
         return torch.empty(0, dtype=torch.uint8, device=device).set_(torch.UntypedStorage(count, device=device))

@@ -36,7 +36,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return is_torch(value) or isinstance(value, np.ndarray | Operand) or hasattr(type(value), "_tritensor_kind")
+    return is_torch(value) or isinstance(value, (np.ndarray, Operand)) or hasattr(type(value), "_tritensor_kind")
 
 
 def describe(array: object, *, allow_recorded: bool = False) -> Operand:
@@ -57,7 +57,9 @@ def torch_tensors() -> Any:
     return import_module("tritensor._arrays.torch_tensors")
 
 
-def _find_kind(cls: type) -> Kind:
+@lru_cache(64)
+def array_kind(cls: type) -> Kind | None:
+    """None for a class that is no array at all."""
     torch = sys.modules.get("torch")
     if cls is Operand:
         return Kind(lambda operand: operand, lambda form, like: (result := storage.allocate(form), result))
@@ -75,10 +77,12 @@ def _find_kind(cls: type) -> Kind:
         if not torch_internals().is_only_its_memory(cls):
             refuse_subclass(cls)
         return Kind(tensors.describe, tensors.allocate)
-    refuse_kind(cls)
+    return None
 
 
-kind_of: Callable[[type], Kind] = lru_cache(64)(_find_kind)
+@lru_cache(64)
+def kind_of(cls: type) -> Kind:
+    return array_kind(cls) or refuse_kind(cls)
 
 
 def refuse_kind(cls: type) -> NoReturn:

@@ -31,6 +31,16 @@ def describe(array: NDArray[Any]) -> Operand:
     return Operand(form, address, array, writable)
 
 
+def is_copy(operand: Operand, array: object) -> bool:
+    return operand.owner is not array and isinstance(array, np.ndarray)
+
+
+def as_described(array: NDArray[Any]) -> NDArray[Any]:
+    """The array itself, unless its operand is a copy with other strides. Then it is that copy."""
+    owner = describe(array).owner
+    return array if owner is array or has_same_strides(array, owner) else np.asarray(owner)
+
+
 def has_same_strides(array: NDArray[Any], other: NDArray[Any]) -> bool:
     """Of two arrays of one shape, on every dim where it matters."""
     steps = zip(array.shape, array.strides, other.strides, strict=True)

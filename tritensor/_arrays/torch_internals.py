@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -50,10 +50,10 @@ thread = _Thread()
 AUTOGRAD, DISPATCHER = "autograd", "dispatcher"
 
 
-def watcher_of(arguments: Iterable[Any]) -> str | None:
+def watcher_of(sources: Sequence[Any], extras: Mapping[str, Any], out: Any) -> str | None:
     """For a call with these arrays and numbers. With None, it may go straight to memory."""
     has_tensor = has_subclass = has_foreign = requires_grad = False
-    for value in arguments:
+    for value in (*sources, *extras.values(), out) if extras or out is not None else sources:
         if type(value) in _PLAIN:
             has_tensor, requires_grad = True, requires_grad or value.requires_grad
         elif value is None or type(value) in _NUMBERS:
@@ -123,7 +123,9 @@ def is_eager(tensor: torch.Tensor) -> bool:
         return False
     with torch._C.DisableTorchFunctionSubclass():
         plain = tensor.detach()
-    return not (watcher_of([plain]) or plain.is_meta or plain._is_zerotensor() or not torch._C._has_storage(plain))
+    return not (
+        watcher_of([plain], {}, None) or plain.is_meta or plain._is_zerotensor() or not torch._C._has_storage(plain)
+    )
 
 
 def is_recorded_leaf(tensor: torch.Tensor) -> bool:

@@ -1,16 +1,16 @@
 """torch tensors as operands."""
 
 from functools import lru_cache
-from math import prod
 
 import torch
 
 from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.operand import NoMemory, Operand
 from tritensor._arrays.torch_internals import is_deterministic, is_recorded
-from tritensor._layout.layout import Ints
+from tritensor._caches import cached
+from tritensor._layout.layout import Ints, check_shape
 from tritensor._plan.elements import ELEMENTS, WITH_LAZY_BITS, Element
-from tritensor._plan.forms import CACHE_SIZE, CPU, VECTOR_BYTES, Form, form_of
+from tritensor._plan.forms import CPU, VECTOR_BYTES, Form
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ELEMENTS}
 
@@ -35,24 +35,19 @@ def describe(tensor: torch.Tensor) -> Operand:
 
 
 def allocate(form: Form, like: torch.Tensor) -> tuple[torch.Tensor, Operand]:
-    tensor = new_tensor(like, form.shape, form.strides, TORCH_DTYPES[form.element.name])
-    return tensor, Operand(form, tensor.data_ptr(), tensor)
-
-
-def new_tensor(like: torch.Tensor, shape: Ints, strides: Ints, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """As `like.new_empty_strided`, for a dense result that is about to be written in full.
-
-    In deterministic mode torch fills each new tensor, which is a second pass. It fills no bare storage. Switching
-    the fill off for a moment would switch it off for other threads too.
-    """
+    """A dense result that is about to be written in full."""
+    dtype = TORCH_DTYPES[form.element.name]
     if is_deterministic():
-        tensor = like.new_empty(0, dtype=dtype)
-        storage = torch.UntypedStorage(prod(shape) * tensor.element_size(), device=tensor.device)
-        return tensor.set_(storage, 0, shape, strides)
-    if dtype is None:
+        # torch would fill a new tensor, which is a second pass, but fills no bare storage. Switching the fill off for a
+        # moment would switch it off for other threads too.
+        storage = torch.UntypedStorage(form.count * form.element.size, device=like.device)
+        tensor = like.new_empty(0, dtype=dtype).set_(storage, 0, form.shape, form.strides)
+    elif dtype is like.dtype:
         # torch takes a fifth longer over a call with a keyword.
-        return like.new_empty_strided(shape, strides)
-    return like.new_empty_strided(shape, strides, dtype=dtype)
+        tensor = like.new_empty_strided(form.shape, form.strides)
+    else:
+        tensor = like.new_empty_strided(form.shape, form.strides, dtype=dtype)
+    return tensor, Operand(form, tensor.data_ptr(), tensor)
 
 
 def fill_as_empty(tensor: torch.Tensor) -> None:
@@ -61,14 +56,20 @@ def fill_as_empty(tensor: torch.Tensor) -> None:
         tensor.copy_(tensor.new_empty(()))
 
 
-@lru_cache(CACHE_SIZE)
+@cached
 def form_from(
     shape: Ints, strides: Ints, dtype: torch.dtype, conj: bool, neg: bool, device: torch.device, phase: int
 ) -> Form:
+    check_shape(shape)
+    return Form(tuple(shape), strides, element_of(dtype, conj, neg), _name_of(device), phase)
+
+
+@lru_cache(64)
+def _name_of(device: torch.device) -> str:
     if device.type not in (CPU, "cuda"):
         error = NoMemory if device.type == "meta" else ValueError
         raise error(f"device '{device}' is not supported; use a CPU, CUDA or ROCm tensor")
-    return form_of(shape, strides, element_of(dtype, conj, neg), CPU if device.type == CPU else str(device), phase)
+    return CPU if device.type == CPU else str(device)
 
 
 def element_of(dtype: torch.dtype, conj: bool = False, neg: bool = False) -> Element:

@@ -10,8 +10,10 @@ IntsLike = SupportsIndex | Sequence[SupportsIndex]
 
 
 def as_int(value: Any, name: str) -> int:
+    if type(value) is int:
+        return value
     # A torch bool passes for an index.
-    if type(value) is int or not (isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")):
+    if not (isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")):
         try:
             return index(value)
         except TypeError:
@@ -21,17 +23,24 @@ def as_int(value: Any, name: str) -> int:
 
 def as_ints(values: Any, name: str) -> Ints:
     """One integer or a sequence of them."""
+    if type(values) is int:
+        return (values,)
     if type(values) is tuple or type(values) is list:
         for value in values:
             if type(value) is not int:
                 break
         else:
             return tuple(values)
-    if type(values) is int:
-        return (values,)
-    if isinstance(values, Iterable) and not isinstance(values, str | bytes) and getattr(values, "ndim", 1) != 0:
+    if is_sequence(values):
         return tuple(as_int(value, f"each of {name}") for value in values)
     return (as_int(values, name),)
+
+
+def is_sequence(values: Any) -> bool:
+    """As opposed to one number. An iterator counts."""
+    if isinstance(values, int | str | bytes):
+        return False
+    return isinstance(values, Iterable) and getattr(values, "ndim", 1) != 0
 
 
 def from_varargs(arguments: tuple[Any, ...], name: str, keyword: Any = None) -> Ints:

@@ -23,6 +23,11 @@ def as_format(value: Any) -> str:
     raise ValueError(f"unknown memory_format {value!r}; use one of {', '.join(map(repr, _NAMES))}")
 
 
+def torchs_name(memory_format: Any) -> str:
+    name = as_format(memory_format)
+    return name if name in _RANK_NEEDED else f"{name}_format"
+
+
 def check_format(shape: Ints, memory_format: str) -> None:
     """Raises unless the format fixes the strides of this shape."""
     if memory_format == PRESERVE:

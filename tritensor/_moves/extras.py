@@ -41,9 +41,9 @@ class Extra:
     def check(self, value: Any, x: Form, shape: Ints, element: Element) -> None:
         """Given its form or its number, the first source, and the result's shape and element."""
 
-    def arguments(self, number: Any, source: Element) -> tuple[float, ...]:
+    def arguments(self, value: Any, source: Element) -> tuple[complex, ...]:
         """What a kernel is passed for a number. It is no part of a plan, so a new one plans nothing."""
-        return (number,)
+        return (self.as_number(value),)
 
 
 class Term(Extra):
@@ -105,7 +105,8 @@ class Fill(Extra):
     def check(self, value: Any, x: Form, shape: Ints, element: Element) -> None:
         _check_fits(value, x.element)
 
-    def arguments(self, number: Any, source: Element) -> tuple[int, int]:
+    def arguments(self, value: Any, source: Element) -> tuple[int, int]:
+        number = self.as_number(value)
         return _as_item(number, repr(number), source)
 
 
@@ -120,7 +121,11 @@ EXTRAS: dict[str, Extra] = {extra.name: extra for extra in (SCALE, BIAS, SAMPLES
 
 def given(**extras: object) -> Extras:
     """Less those that are None."""
-    return {name: value for name, value in extras.items() if value is not None}
+    found = {}
+    for name, value in extras.items():
+        if value is not None:
+            found[name] = value
+    return found
 
 
 def described(extras: Extras, describe: Callable[[Any], object]) -> Extras:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import overload
+from typing import Any, overload
 
+import numpy as np
+
+from tritensor._arrays import kinds, numpy_arrays
 from tritensor._arrays.untraced import fx_leaf
 from tritensor._layout import formats, views
 from tritensor._layout.arguments import IntsLike, as_ints
@@ -140,7 +144,15 @@ def contiguous(x: Kind, memory_format: MemoryFormat = "contiguous") -> Kind:
     >>> tt.contiguous(x) is x, tt.contiguous(x.T).strides
     (True, (2, 1))
     """
-    return route.run(_check_contiguous, (memory_format,), (x,))  # type: ignore[return-value]
+    result: Any = route.run(_check_contiguous, (memory_format,), (x,))
+    if result is not x:
+        return result  # type: ignore[no-any-return]
+    if kinds.is_torch(x) and route.torch_must_see([x]):
+        # `torch.jit.trace` must still record a call, for inputs that will not be in that format.
+        result = result.contiguous(memory_format=getattr(sys.modules["torch"], formats.torchs_name(memory_format)))
+    elif isinstance(x, np.ndarray):
+        result = numpy_arrays.as_described(x)
+    return result  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

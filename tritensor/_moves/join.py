@@ -153,7 +153,7 @@ def _part(whole: Layout, dim: int, start: int, size: int) -> Layout:
 
 
 def _listed(arrays: Sequence[Array]) -> Sequence[Array]:
-    if not isinstance(arrays, Sequence):
+    if type(arrays) is not list and not isinstance(arrays, Sequence):
         cure = "tt.unbind(x) or [x]" if kinds.is_array(arrays) else "a list"
         raise TypeError(f"arrays must be a list or a tuple of arrays, not {type(arrays).__name__}; pass {cure}")
     if len(arrays) == 0:

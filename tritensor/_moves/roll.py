@@ -61,11 +61,12 @@ def roll(
     >>> tt.roll(x, 1, [(1, 0)]).tolist()  # along 1, 4, 2, 5, 3, 6
     [[6, 4, 5], [1, 2, 3]]
     """
-    entries = dims if isinstance(dims, tuple | list) else () if dims is None else as_ints(dims, "dims")
-    axes = tuple([as_ints(entry, "dims") for entry in entries])
+    axes = []
+    for entry in dims if isinstance(dims, (tuple, list)) else () if dims is None else as_ints(dims, "dims"):
+        axes.append(as_ints(entry, "dims"))
     # The default format cannot be told from one that was asked for, so it does not bind `out`.
     memory_format = "preserve" if out is not None and memory_format == "contiguous" else memory_format
-    return route.run(_check, (as_ints(shifts, "shifts"), axes, dtype, memory_format), (x,), NO_EXTRAS, out)
+    return route.run(_check, (as_ints(shifts, "shifts"), tuple(axes), dtype, memory_format), (x,), NO_EXTRAS, out)
 
 
 class _Stretch(NamedTuple):

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from tritensor._arrays import kinds
+from tritensor._arrays.operand import NoMemory
 from tritensor._arrays.untraced import torch_internals, untraced
 from tritensor._moves import in_memory
 from tritensor._moves.extras import NO_EXTRAS, Extras
@@ -21,9 +22,19 @@ def run(
     check: Check, options: tuple[Any, ...], sources: Sequence[Any], extras: Extras = NO_EXTRAS, out: Any = None
 ) -> Array:
     """`options` are the op's own arguments, which go to `check`. They must be hashable, since calls are cached."""
-    result = in_memory.run_unless_traced(check, options, sources, extras, out, _record)
-    if result is not None:
-        return result
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return in_memory.run(check, options, sources, extras, out)
+    if not (torch.compiler.is_dynamo_compiling() or (internals := torch_internals()).dynamo_is_watching()):
+        watcher = internals.watcher_of(sources, extras, out)
+        try:
+            if watcher is None:
+                return in_memory.run(check, options, sources, extras, out)
+            if watcher is internals.AUTOGRAD:
+                return in_memory.run(check, options, sources, extras, out, _gradients().record)
+        except NoMemory:
+            # Asking beforehand whether each tensor has memory would cost every call a tenth of its time.
+            pass
     if kinds.is_torch(sources[0]) and (out is None or kinds.is_torch(out)):
         from tritensor._torch import calls
 
@@ -35,7 +46,7 @@ def torch_must_see(values: Sequence[object]) -> bool:
     """Whether autograd, a tracer or a tensor subclass may need to see a call with these torch tensors."""
     if sys.modules["torch"].compiler.is_dynamo_compiling():
         return True
-    return bool(torch_internals().dynamo_is_watching() or torch_internals().watcher_of(values))
+    return bool(torch_internals().dynamo_is_watching() or torch_internals().watcher_of(values, NO_EXTRAS, None))
 
 
 @contextmanager
@@ -47,10 +58,6 @@ def direct() -> Iterator[None]:
         yield
     finally:
         thread.in_kernel = before
-
-
-def _record(*call: Any) -> None:
-    _gradients().record(*call)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sized
+from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
 from typing import Any, SupportsIndex
@@ -12,9 +12,13 @@ from tritensor._arrays.dtypes import as_element
 from tritensor._arrays.operand import Operand
 from tritensor._arrays.untraced import fx_leaf
 from tritensor._layout import views
-from tritensor._layout.arguments import IntsLike, as_int, as_ints, wrap_dim
+from tritensor._layout.arguments import IntsLike, as_int, as_ints, is_sequence, wrap_dim
+from tritensor._layout.formats import CONTIGUOUS
 from tritensor._layout.layout import Ints
-from tritensor._moves.flip import copy
+from tritensor._moves import route
+from tritensor._moves.extras import NO_EXTRAS, Extras, given
+from tritensor._moves.flip import check_flip
+from tritensor._moves.move import Move
 from tritensor._plan.forms import Form
 from tritensor._types import DType, Kind, Term
 
@@ -28,16 +32,16 @@ def split(x: Kind, sizes: IntsLike, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
     (array([0, 1]), array([2, 3]), array([4]))
     """
     dim, length = _dim_and_length(x, dim)
-    given: Ints = as_ints(sizes, "sizes")
-    if not isinstance(sizes, int) and isinstance(sizes, Sized) and getattr(sizes, "ndim", 1) > 0:
-        if any(size < 0 for size in given) or sum(given) != length:
-            raise ValueError(f"sizes {given} must be 0 or more, and add up to {length}, the size of dim {dim}")
-    elif given[0] < 0 or (given[0] == 0 and length > 0):
-        raise ValueError(f"cannot split a dim of size {length} into parts of size {given[0]}")
-    else:
-        whole: int = (length - 1) // given[0] if length > 0 else 0
-        given = (*[given[0]] * whole, length - whole * given[0])
-    return _parts(x, dim, given, False)
+    if is_sequence(sizes):
+        parts = as_ints(sizes, "sizes")
+        if any(size < 0 for size in parts) or sum(parts) != length:
+            raise ValueError(f"sizes {parts} must be 0 or more, and add up to {length}, the size of dim {dim}")
+        return _parts(x, dim, parts, False)
+    size = as_int(sizes, "sizes")
+    if size < 0 or (size == 0 and length > 0):
+        raise ValueError(f"cannot split a dim of size {length} into parts of size {size}")
+    whole: int = (length - 1) // size if length > 0 else 0
+    return _parts(x, dim, (*[size] * whole, length - whole * size), False)
 
 
 @fx_leaf
@@ -64,18 +68,24 @@ def reshape(
     >>> tt.reshape(np.array([[1, 2], [3, 4]]).T, -1, scale=np.array([1, 10])).tolist()
     [1.0, 30.0, 2.0, 40.0]
     """
-    form = _form(x)
-    sizes = views.infer_shape(as_ints(shape, "shape"), prod(form.shape))
+    sizes = as_ints(shape, "shape")
     if kinds.is_dtensor(x):
         from tritensor._torch import dtensors
 
-        dtensors.check_reshape(x, sizes)
-    plain = scale is None and bias is None and (dtype is None or as_element(dtype).name == form.element.name)
-    if not plain or views.reshaped(form.layout, sizes) is None:
-        copied = copy(x, dtype=dtype, memory_format="contiguous", scale=scale, bias=bias)
-        # Under `explain` there is no array to reshape.
-        return copied if isinstance(copied, Operand) else copied.reshape(sizes)
-    return x.reshape(sizes)
+        dtensors.check_reshape(x, views.infer_shape(sizes, prod(x.shape)))
+    extras = NO_EXTRAS if scale is None and bias is None else given(scale=scale, bias=bias)
+    viewable: Any = route.run(_check_reshape, (sizes, dtype), (x,), extras)
+    # Under `explain` a result is a bare operand.
+    return viewable if type(viewable) is Operand else viewable.reshape(sizes)  # type: ignore[no-any-return]
+
+
+def _check_reshape(sources: Sequence[Form], extras: Extras, out: None, sizes: Ints, dtype: object) -> Move | None:
+    (x,) = sources
+    shape = views.infer_shape(sizes, prod(x.shape))
+    is_plain = not extras and (dtype is None or as_element(dtype).name == x.element.name)
+    if is_plain and views.reshaped(x.layout, shape) is not None:
+        return None
+    return check_flip(sources, extras, out, (), dtype, CONTIGUOUS)
 
 
 def _form(x: Any) -> Form:

@@ -65,9 +65,7 @@ def run(check: Check, options: tuple[Any, ...], sources: Sequence[Any], extras: 
     extra_forms = {name: form_of(value) if isinstance(value, Tensor) else value for name, value in extras.items()}
     move = check(forms, extra_forms, None if out is None else form_of(out), *options)
     if move is None:
-        # It is in that format already. `torch.jit.trace` must still record a call, for inputs that will not be.
-        name = formats.as_format(options[0])
-        return x.contiguous(memory_format=getattr(torch, "contiguous_format" if name == formats.CONTIGUOUS else name))
+        return x
 
     if out is not None:
         gradients.check_write(move, tensors, extras, out)

@@ -1,6 +1,6 @@
 """Derivatives of moves, for eager calls and operators alike. Each is itself a move, so they nest to any depth.
 
-A Function here computes no result. It is handed one, and only gives it a history.
+A Function here computes no result. It is handed one, in a tuple so that it is no input, and only gives it a history.
 """
 
 from collections.abc import Sequence
@@ -11,29 +11,33 @@ from torch import Tensor
 
 from tritensor._arrays import torch_internals
 from tritensor._arrays.dtypes import as_element
+from tritensor._arrays.operand import NoMemory
 from tritensor._arrays.torch_tensors import TORCH_DTYPES, check_not_recorded
-from tritensor._layout.formats import packed_strides, stride_order
+from tritensor._layout.formats import stride_order
 from tritensor._layout.layout import Ints
 from tritensor._moves import in_memory
-from tritensor._moves.extras import NO_EXTRAS, Extras
-from tritensor._moves.move import Move, Rule
-from tritensor._plan.elements import working_float
+from tritensor._moves.extras import EXTRAS, NO_EXTRAS, Extras
+from tritensor._moves.move import Check, Move, Rule
+from tritensor._moves.watching import Call
+from tritensor._plan.elements import ELEMENTS, Element, working_float
 from tritensor._torch import operators
 
-# A shape and its strides, whose order of dims a result is to have.
-_Like = tuple[Ints, Ints]
+_TORCHS_OWN = Tensor, torch.SymInt, torch.SymFloat
 
 
-def record(move: Move, sources: Sequence[Tensor], extras: Extras, result: Tensor, is_new: bool = True) -> None:
-    """Tells autograd that `result` is this move of the sources. It need not have been written yet."""
-    # The result travels in a list, since a tensor would count as an input.
-    if not is_new:
-        check_write(move, sources, extras, result)
-        _record_in_place(result, move.rule)
+def record(call: Call, sources: Sequence[Tensor], extras: Extras, result: Tensor, out: Tensor | None = None) -> None:
+    """Tells autograd that `result`, which need not have been written yet, comes of this call."""
+    move = call.move
+    assert move is not None
+    if out is not None:
+        check_write(move, sources, extras, out)
+        _record_in_place(out, move)
     elif move.rule.joins:
-        Joined.apply([result], move, extras, *sources)
+        Joined.apply((call, result), *sources)
+    elif "scale" in extras or "bias" in extras:
+        Single.apply((call, result, extras), sources[0], extras.get("scale"), extras.get("bias"))
     else:
-        Single.apply([result], move, extras, *sources, *extras.values())
+        Single.apply((call, result, extras), sources[0])
 
 
 def check_write(move: Move, sources: Sequence[Tensor], extras: Extras, out: Tensor) -> None:
@@ -53,135 +57,174 @@ class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
     """
 
     @staticmethod
-    def forward(ctx: Any, result: list[Tensor], move: Move, extras: Extras, x: Tensor, *values: Any) -> Tensor:
-        ctx.move, ctx.like, ctx.dtype = move, (x.shape, x.stride()), x.dtype
+    def forward(ctx: Any, made: tuple[Call, Tensor, Extras], x: Tensor, scale: Any = None, bias: Any = None) -> Tensor:
+        ctx.call, result, extras = made
         ctx.set_materialize_grads(False)
-        # Tensors are kept through autograd, so that its hooks and its checks of versions apply.
-        ctx.extras, tensors = dict(extras), []
+        # Tensors are kept by autograd, whose hooks and checks of versions then apply. None marks their places.
+        kept, tensors = {}, []
         for name, value in extras.items():
+            if name == "bias":
+                continue  # no derivative needs its values
             if isinstance(value, Tensor):
-                ctx.extras[name] = value.shape
-                # No derivative needs the values of the bias.
-                tensors.append(None if name == "bias" else value)
+                kept[name] = None
+                tensors.append(value)
+            else:
+                kept[name] = value
+        ctx.kept = kept
         if tensors:
             # As with torch's own flip, x is not kept alive unless a gradient needs its values.
-            needs_x = getattr(extras.get("scale"), "requires_grad", False)
-            ctx.save_for_backward(x if needs_x else None, *tensors)
+            ctx.save_for_backward(x if isinstance(scale, Tensor) and scale.requires_grad else None, *tensors)
             ctx.save_for_forward(x, *tensors)
-        return result[0]
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor | None, ...]:
-        needs = dict(zip(("x", *ctx.extras), ctx.needs_input_grad[3:], strict=True))
-        found: dict[str, Tensor | None] = dict.fromkeys(needs)
         if gradient is None:
-            return None, None, None, *found.values()
-        x, extras = _saved(ctx, ctx.saved_tensors)
-        rule, follows, scale = ctx.move.rule, ctx.move.terms_follow_source, extras.get("scale")
-        back, places = rule.backward(ctx.like[0]), _without_terms(extras, fill=0)
-        if gradient.is_complex() and not ctx.dtype.is_complex:
+            return None, None, None, None
+        call, needs = ctx.call, ctx.needs_input_grad
+        x, extras = _restored(ctx.kept, ctx.saved_tensors) if ctx.kept else (None, NO_EXTRAS)
+        element = call.sources[0].element
+        if call.result.element.kind == "complex" and element.kind != "complex":
             gradient = gradient.real
 
-        if needs["x"] and not rule.dims and scale is None and gradient.dtype == ctx.dtype:
+        if not needs[1]:
+            of_x = None
+        elif call.move.rule.dims or "scale" in extras or gradient.dtype != TORCH_DTYPES[element.name]:
+            of_x = _carried_back(call, gradient, element, extras)
+        else:
             # The move only changed strides, which mean nothing to a gradient.
-            found["x"] = gradient
-        elif needs["x"]:
-            found["x"] = moved(back, gradient, ctx.dtype, _scaled(scale, places), not follows, ctx.like)
-        if needs.get("scale"):
-            if follows:
-                products = moved(back, gradient, _working_dtype(ctx), _scaled(x, places))
-            else:
-                products = moved(rule, x, _working_dtype(ctx), _scaled(gradient, _without_terms(extras)))
-            found["scale"] = products.sum_to_size(ctx.extras["scale"])
-        if needs.get("bias"):
-            work = _working_dtype(ctx)
-            summands = moved(back, gradient, work, places) if follows else gradient.to(work)
-            found["bias"] = summands.sum_to_size(ctx.extras["bias"])
-        return None, None, None, *found.values()
+            of_x = gradient
+        if not any(needs[2:]):
+            return None, of_x, None, None
+
+        of_scale = of_bias = None
+        work, follows = working_float(element, call.result.element), call.move.terms_follow_source
+        if needs[2] and follows:
+            # x lies as this move's result does, so it scales that.
+            back = _reversed(call.move, call.sources[0].shape)._replace(element=work, terms_follow_source=False)
+            of_scale = moved(back, gradient, _zero_filled(_rescaled(extras, x)))
+        elif needs[2]:
+            of_scale = moved(call.move._replace(element=work, order=None), x, _rescaled(extras, gradient))
+        if needs[3] and follows:
+            of_bias = _carried_back(call, gradient, work, _rescaled(extras, None))
+        elif needs[3]:
+            of_bias = gradient.to(TORCH_DTYPES[work.name])
+        terms = {"scale": of_scale, "bias": of_bias}
+        sums = [None if each is None else each.sum_to_size(call.extras[name].shape) for name, each in terms.items()]
+        return None, of_x, *sums
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor | None:
-        move, of = ctx.move, dict(zip(("x", *ctx.extras), tangents[3:], strict=True))
+    def jvp(
+        ctx: Any, _: None, of_x: Tensor | None, of_scale: Tensor | None = None, of_bias: Tensor | None = None
+    ) -> Tensor | None:
+        move, (source,) = ctx.call.move, ctx.call.sources
         if not move.element.has_nan:
             return None
         primals = [each if each is None else torch_internals.dual_parts(each)[0] for each in ctx.saved_tensors]
-        x, extras = _saved(ctx, primals)
-        result, places = TORCH_DTYPES[move.element.name], _without_terms(extras, fill=0)
-        dtype = result if of.get("scale") is None and of.get("bias") is None else _working_dtype(ctx)
-        rule, follows = move.rule, move.terms_follow_source
-        like = None if move.order is None else (move.shape, packed_strides(move.shape, move.order))
+        x, extras = _restored(ctx.kept, primals)
+        # Several parts are added up before they are rounded.
+        is_a_sum = of_scale is not None or of_bias is not None
+        part = move._replace(element=working_float(source.element, move.element)) if is_a_sum else move
 
         # An outer level of torch.func differentiates these tangents in turn.
         with torch_internals.forward_mode():
             parts = []
-            if (of_x := of["x"]) is not None:
-                parts.append(moved(rule, of_x, dtype, _scaled(extras.get("scale"), places), follows, like))
-            if (of_scale := of.get("scale")) is not None:
-                parts.append(moved(rule, x, dtype, _scaled(of_scale, _without_terms(extras)), follows, like))
-            if (of_bias := of.get("bias")) is not None and follows:
-                parts.append(moved(rule, of_bias.expand(ctx.like[0]), dtype, places, follows, like))
+            if of_x is not None:
+                parts.append(moved(part, of_x, _zero_filled(extras)))
+            if of_scale is not None:
+                parts.append(moved(part, x, _rescaled(extras, of_scale)))
+            if of_bias is not None and move.terms_follow_source:
+                parts.append(moved(part, of_bias.expand(source.shape), _rescaled(extras, None)))
             elif of_bias is not None:
-                parts.append(cast(of_bias.expand(move.shape), dtype, like))
+                parts.append(cast(of_bias.expand(move.shape), part.element, move.order))
             total = sum(parts[1:], parts[0])
-            return total if dtype == result else cast(total, result, like)
+            return total if part.element is move.element else cast(total, move.element, move.order)
 
 
-def _saved(ctx: Any, tensors: Sequence[Any]) -> tuple[Any, Extras]:
-    """The source, if it was kept, and the extras. A shape among them stands for the next tensor."""
-    x, *left = tensors or [None]
-    return x, {name: left.pop(0) if isinstance(value, torch.Size) else value for name, value in ctx.extras.items()}
+def _restored(kept: Extras, saved: Sequence[Any]) -> tuple[Any, Extras]:
+    """The source, if it was saved, and the extras."""
+    x, *tensors = saved or [None]
+    return x, {name: tensors.pop(0) if value is None else value for name, value in kept.items()}
 
 
-def _without_terms(extras: Extras, fill: int | None = None) -> Extras:
-    """Those that say where elements go. What was filled depends on no input, so a derivative fills it with zeros."""
-    places = {name: value for name, value in extras.items() if name not in ("scale", "bias")}
-    return places | {"fill": fill} if fill is not None and "fill" in places else places
+def _rescaled(extras: Extras, scale: Tensor | None) -> Extras:
+    others = {name: value for name, value in extras.items() if name != "scale"}
+    return others if scale is None else {"scale": scale} | others
 
 
-def _scaled(scale: object, extras: Extras) -> Extras:
-    return extras if scale is None else {"scale": scale, **extras}
+def _zero_filled(extras: Extras) -> Extras:
+    """What was filled depends on no input."""
+    return {**extras, "fill": 0} if "fill" in extras else extras
 
 
-def _working_dtype(ctx: Any) -> torch.dtype:
-    return TORCH_DTYPES[working_float(as_element(ctx.dtype), ctx.move.element).name]
+def _carried_back(call: Call, gradient: Tensor, element: Element, extras: Extras) -> Tensor:
+    """A gradient in the shape and the order of dims that the source had."""
+    source = call.sources[0]
+    return _run(_check_gradient, (call.move, source.shape, source.strides, element), [gradient], _zero_filled(extras))
+
+
+def _check_gradient(
+    sources: object, extras: Extras, out: None, move: Move, shape: Ints, strides: Ints, element: Element
+) -> Move:
+    """As a check, it runs only for a call that is not in the cache."""
+    return _reversed(move, shape)._replace(element=element.plain, order=_order_of(shape, strides))
+
+
+def _reversed(move: Move, source: Ints) -> Move:
+    return Move(move.rule.backward(source), source, move.element, None, not move.terms_follow_source)
+
+
+def _order_of(shape: Ints, strides: Ints) -> Ints | None:
+    return None if torch_internals.depend_on_data((*shape, *strides)) else tuple(stride_order(shape, strides))
 
 
 class Joined(torch_internals.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, result: list[Tensor], move: Move, extras: Extras, *parts: Tensor) -> Tensor:
-        ctx.move, ctx.extras, ctx.parts = move, extras, [(part.shape, part.dtype) for part in parts]
-        return result[0]
+    def forward(ctx: Any, made: tuple[Call, Tensor], *parts: Tensor) -> Tensor:
+        ctx.call, result = made
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """Views of the gradient, after one cast for each dtype among the parts."""
-        rule, (shapes, dtypes) = ctx.move.rule, zip(*ctx.parts, strict=True)
-        (dim,), spans = rule.dims, rule.spans(shapes)
-        found: list[Tensor | None] = [None] * len(spans)
-        needed = [place for place, needs in enumerate(ctx.needs_input_grad[3:]) if needs]
-        for dtype in dict.fromkeys(dtypes[place] for place in needed):
-            places = [place for place in needed if dtypes[place] == dtype]
-            stretch, first = gradient if dtype.is_complex else gradient.real, 0
-            if stretch.dtype != dtype:
+        """Views of the gradient, after one cast for each other dtype among the parts."""
+        move, parts, _, _ = ctx.call
+        (dim,), spans = move.rule.dims, move.rule.spans([part.shape for part in parts])
+        places_of: dict[str, list[int]] = {}
+        for place, part in enumerate(parts):
+            if ctx.needs_input_grad[1 + place]:
+                places_of.setdefault(part.element.name, []).append(place)
+        found: list[Tensor | None] = [None] * len(parts)
+        for name, places in places_of.items():
+            stretch, first = gradient, 0
+            if name != move.element.name:
                 first, end = spans[places[0]][0], sum(spans[places[-1]])
-                stretch = cast(stretch.narrow(dim, first, end - first), dtype)
+                stretch = gradient if ELEMENTS[name].kind == "complex" else gradient.real
+                stretch = stretch.narrow(dim, first, end - first)
+                stretch = stretch if stretch.dtype == TORCH_DTYPES[name] else cast(stretch, ELEMENTS[name])
             for place in places:
-                part = stretch.narrow(dim, spans[place][0] - first, spans[place][1])
-                found[place] = part if part.ndim == len(shapes[place]) else part.view(shapes[place])
-        return None, None, None, *found
+                start, size = spans[place]
+                if move.rule.stacks:
+                    found[place] = stretch.select(dim, start - first)
+                elif len(parts[place].shape) == gradient.ndim:
+                    found[place] = stretch.narrow(dim, start - first, size)
+                else:
+                    # A part of shape (0,) goes with any other.
+                    found[place] = stretch.narrow(dim, 0, 0).view(0)
+        return None, *found
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor | None:
-        if not ctx.move.element.has_nan:
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Tensor | None:
+        move, parts, extras, _ = ctx.call
+        if not move.element.has_nan:
             return None
         # torch gives zeros for a part with no tangent, but nothing for one of integers.
         like = next(tangent for tangent in tangents if tangent is not None)
-        parts = [
-            like.new_zeros(()).expand(shape) if tangent is None else tangent
-            for tangent, (shape, _) in zip(tangents[3:], ctx.parts, strict=True)
+        filled = [
+            torch.zeros((), dtype=like.dtype, device=like.device).expand(part.shape) if tangent is None else tangent
+            for tangent, part in zip(tangents, parts, strict=True)
         ]
         with torch_internals.forward_mode():
-            return operators.apply(ctx.move, parts, ctx.extras)
+            return operators.apply(move, filled, extras)
 
 
 def split(x: Tensor, dim: int, sizes: Ints, drops_dim: bool) -> tuple[Tensor, ...]:
@@ -199,8 +242,7 @@ class Split(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, dim: int, sizes: Ints, drops_dim: bool, shape: Ints, strides: Ints
     ) -> tuple[Tensor, ...]:
-        ctx.dim, ctx.sizes, ctx.drops_dim = dim - x.ndim, sizes, drops_dim
-        ctx.like, ctx.dtype = (shape, strides), x.dtype
+        ctx.sizes, ctx.whole = sizes, (shape, strides, x.dtype, dim - len(shape), drops_dim)
         ctx.set_materialize_grads(False)
         return x.unbind(dim) if drops_dim else x.split_with_sizes(sizes, dim)
 
@@ -213,61 +255,67 @@ class Split(torch.autograd.Function):
             else:
                 parts.append(gradient)
                 gaps.append(0)
-        rule = Rule.named["Join"]((ctx.dim,), ctx.drops_dim, tuple(gaps))  # type: ignore[call-arg]
         extras = {"fill": 0} if len(parts) < len(gradients) else NO_EXTRAS
-        return moved(rule, parts, ctx.dtype, extras, like=ctx.like) if parts else None, None, None, None, None, None
+        joined = _run(_check_joining, (*ctx.whole, tuple(gaps)), parts, extras) if parts else None
+        return joined, None, None, None, None, None
 
 
-def _record_in_place(x: Tensor, rule: Rule) -> None:
+def _check_joining(
+    parts: object,
+    extras: Extras,
+    out: None,
+    shape: Ints,
+    strides: Ints,
+    dtype: torch.dtype,
+    dim: int,
+    stacks: bool,
+    gaps: Ints,
+) -> Move:
+    rule = Rule.named["Join"]((dim,), stacks, gaps)  # type: ignore[call-arg]
+    return Move(rule, shape, as_element(dtype), _order_of(shape, strides))
+
+
+def _record_in_place(x: Tensor, move: Move) -> None:
     """torch refuses a bad record only after `forward`, so the data must not have changed by then."""
     try:
-        InPlace.apply(x, rule)
+        InPlace.apply(x, move)
     except RuntimeError as error:
         raise ValueError(f"autograd cannot follow flip_ here, so use flip: {error}") from None
 
 
 class InPlace(torch_internals.SingleLevelFunction):  # type: ignore[misc]
+    """A flip is its own gradient."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rule: Rule) -> Tensor:
-        ctx.rule = rule
+    def forward(ctx: Any, x: Tensor, move: Move) -> Tensor:
+        ctx.move = move
         ctx.mark_dirty(x)
         return x
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return moved(ctx.rule.backward(gradient.shape), gradient, gradient.dtype), None
+        return moved(Move(ctx.move.rule, ctx.move.shape, ctx.move.element), gradient), None
 
 
-def cast(x: Tensor, dtype: torch.dtype, like: _Like | None = None) -> Tensor:
-    return moved(Rule.named["Flip"](()), x, dtype, like=like)
+def cast(x: Tensor, element: Element, order: Ints | None = None) -> Tensor:
+    return moved(Move(Rule.named["Flip"](()), tuple(x.shape), element, order), x)
 
 
-def moved(
-    rule: Rule,
-    source: Tensor | Sequence[Tensor],
-    dtype: torch.dtype,
-    extras: Extras = NO_EXTRAS,
-    terms_follow_source: bool = False,
-    like: _Like | None = None,
-) -> Tensor:
-    """A move that needs no check, by the same route and cache as any other."""
-    sources, options = [source] if isinstance(source, Tensor) else source, (rule, dtype, terms_follow_source, like)
-    result: Any = in_memory.run_unless_traced(_unchecked, options, sources, extras, None, record)
-    if result is None:
-        result = operators.apply(_unchecked(sources, extras, None, *options), sources, extras)
-    return result  # type: ignore[no-any-return]
+def moved(move: Move, source: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+    return _run(in_memory.already_checked, (move,), [source], extras)
 
 
-def _unchecked(
-    sources: Sequence[Any],
-    extras: Extras,
-    out: None,
-    rule: Rule,
-    dtype: torch.dtype,
-    terms_follow_source: bool,
-    like: _Like | None,
-) -> Move:
-    shape, order = rule.shape([tuple(source.shape) for source in sources]), None
-    if like is not None and not torch_internals.depend_on_data((*like[0], *like[1])):
-        order = tuple(stride_order(*like))
-    return Move(rule, shape, as_element(dtype), order, terms_follow_source)
+def _run(check: Check, options: tuple[Any, ...], sources: Sequence[Tensor], extras: Extras) -> Any:
+    """As `route.run`, for a check that looks at no form. So a gradient may be of any class that torch can dispatch."""
+    if not (torch.compiler.is_dynamo_compiling() or torch_internals.dynamo_is_watching()):
+        watcher = torch_internals.watcher_of(sources, extras, None)
+        try:
+            if watcher is not torch_internals.DISPATCHER:
+                return in_memory.run(check, options, sources, extras, None, record if watcher else None)
+        except NoMemory:
+            pass
+    move = check(sources, extras, None, *options)
+    assert move is not None
+    # An eager call has kept its numbers as they were given, which may be as NumPy's.
+    extras = {name: x if isinstance(x, _TORCHS_OWN) else EXTRAS[name].as_number(x) for name, x in extras.items()}
+    return operators.apply(move, sources, extras)

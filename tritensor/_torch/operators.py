@@ -100,14 +100,29 @@ def _fake_move(*arguments: Any) -> Tensor:
     result = _empty_result(move, sources)
     # A script that runs on the meta device is watched, but the fake tensors of a trace are not.
     if watchers and all(type(x) in (Tensor, torch.nn.Parameter) for x in (*sources, result)):
-        forms = {name: _meta_form(x) if isinstance(x, Tensor) else x for name, x in extras.items()}
-        notify(Call(move, [_meta_form(x) for x in sources], forms, _meta_form(result)))
+        notify(call_of(move, sources, extras, result, _placed_form))
     return result
 
 
-def _meta_form(x: Tensor) -> Form:
+def _bare_form(x: Tensor) -> Form:
+    return Form(tuple(x.shape), x.stride(), as_element(x.dtype), x.device.type)
+
+
+def _placed_form(x: Tensor) -> Form:
     phase = int(x.storage_offset()) * x.itemsize % VECTOR_BYTES
-    return Form(tuple(x.shape), x.stride(), as_element(x.dtype), "meta", phase)
+    return Form(tuple(x.shape), x.stride(), as_element(x.dtype), x.device.type, phase)
+
+
+def call_of(
+    move: Move,
+    sources: Sequence[Tensor],
+    extras: Extras,
+    result: Tensor,
+    form_of: Callable[[Tensor], Form] = _bare_form,
+) -> Call:
+    """Of tensors that may have no memory."""
+    forms = {name: form_of(x) if isinstance(x, Tensor) else x for name, x in extras.items()}
+    return Call(move, [form_of(x) for x in sources], forms, form_of(result))
 
 
 def _empty_result(move: Move, sources: Sequence[Tensor]) -> Tensor:

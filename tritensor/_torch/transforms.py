@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tritensor._arrays import torch_internals
-from tritensor._arrays.torch_tensors import TORCH_DTYPES
 from tritensor._moves import in_memory
 from tritensor._moves.extras import EXTRAS, Extras
 from tritensor._moves.move import Move
@@ -26,7 +25,8 @@ def write(move: Move, sources: Sequence[Tensor], extras: Extras, out: Tensor) ->
 
 
 def _record(result: Tensor, *arguments: Any) -> None:
-    gradients.record(*unpacked(*arguments), result)
+    move, sources, extras = unpacked(*arguments)
+    gradients.record(operators.call_of(move, sources, extras, result), sources, extras, result)
 
 
 def _vmap(info: Any, batch_dims: tuple[Any, ...], *values: Any) -> tuple[Tensor, int]:
@@ -61,7 +61,7 @@ def _join_in_a_loop(*arguments: Any) -> Tensor:
     """For torch's older vmap, which has a rule for `cat` and can loop over `move`."""
     move, parts, _ = unpacked(*arguments)
     rule: Any = move.rule
-    (dim,), cast = rule.dims, [gradients.cast(part, TORCH_DTYPES[move.element.name]) for part in parts]
+    (dim,), cast = rule.dims, [gradients.cast(part, move.element) for part in parts]
     cast, pieces = [part.unsqueeze(dim) if rule.stacks else part for part in cast], []
     for place, gap in enumerate(rule.gaps or [0] * (len(parts) + 1)):
         sizes = list(move.shape)

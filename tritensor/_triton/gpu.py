@@ -29,7 +29,10 @@ class GpuExecutor(Executor):
             launches = plan.prepared[self] = _prepared(plan, arrays[-1].form.device, self._setting)
         numbers = as_numbers(extras) if extras else ()
         for pointers, launch in launches:
-            launch(tuple([arrays[index].address + start for index, start in pointers]), numbers)
+            addresses = []
+            for index, start in pointers:
+                addresses.append(arrays[index].address + start)
+            launch(tuple(addresses), numbers)
 
 
 def forget_launches() -> None:
