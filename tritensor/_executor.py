@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,8 @@ class DryExecutor(Executor):
 
     def __init__(self) -> None:
         self.plans: list[Plan] = []
+        # Made-up addresses, far from real ones and from each other, so that no two arrays seem to overlap.
+        self._addresses = count(2**62, 2**48)
 
     def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
         self.plans.append(plan)
@@ -62,7 +65,7 @@ class DryExecutor(Executor):
         return result, result
 
     def scratch(self, form: Form) -> Operand:
-        return Operand(form, 0, None)
+        return Operand(form, next(self._addresses), None)
 
     def note_write(self, target: Operand) -> None:
         pass

@@ -190,3 +190,51 @@ def test_mistake(mistake, error, words):
     with pytest.raises(error, match=words):
         mistake(x)
     assert (x.tolist(), x._version) == ([[0, 1, 2], [3, 4, 5]], 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "shifts", "dims"),
+    [
+        ([2] * 14, [1] * 14, list(range(14))),
+        ([3] * 7, [1, 2, 0, -1, 4, 2, 2], list(range(7))),
+        ([2] * 14, [5461], None),
+        ([3, 2, 1, 5, 2, 3, 2, 2], [1234], None),
+    ],
+)
+def test_a_roll_of_many_small_dims_plans_few_regions(shape, shifts, dims):
+    x = torch.arange(np.prod(shape), dtype=torch.float64).view(shape[::-1]).permute(*reversed(range(len(shape))))
+    expected = torch.roll(x.requires_grad_(), shifts, dims or ())
+    found = tt.roll(x, shifts, dims, dtype="float32")
+    assert (found.tolist(), found.is_contiguous()) == (expected.tolist(), True)
+    assert torch.equal(*(torch.autograd.grad(each, x, x.to(each.dtype))[0] for each in (found, expected)))
+    x = x.detach()
+    assert sum(len(plan.regions) for plan in plans_of(tt.roll, x, shifts, dims)) <= len(shape) ** 2
+    assert torch.equal(tt.roll(x, shifts, dims, out=torch.zeros(2, *shape)), expected.float().expand(2, *shape))
+    assert torch.equal(tt.roll(x, shifts, dims, out=x), expected)
+
+
+def test_split_takes_an_iterator_as_the_sizes():
+    assert [part.tolist() for part in tt.split(torch.arange(6), map(int, "15"))] == [[0], [1, 2, 3, 4, 5]]
+    with pytest.raises(ValueError, match="add up to 6"):
+        tt.split(torch.arange(6), iter([2]))
+
+
+@pytest.mark.parametrize("join", ["cat", "stack"])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.float64])
+def test_the_tangent_of_a_join_with_a_constant_part(join, dtype):
+    x, constant = torch.tensor([3.0, 4]), torch.arange(2).to(dtype)
+    ours, theirs = (torch.func.jvp(lambda x, m=m: getattr(m, join)([constant, x]), (x,), (2 * x,)) for m in (tt, torch))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("odd", [np.arange(8).astype("u1,f4")["f1"], np.arange(16, dtype=">f4")[::2]], ids=str)
+def test_the_layout_of_an_array_that_only_numpy_can_read(odd):
+    found = tt.contiguous(odd)
+    assert (found.strides, found.tolist()) == ((4,), odd.tolist())
+    with pytest.raises(ValueError, match="contradicts out"):
+        tt.copy(found, memory_format="contiguous", out=odd)
+    with pytest.raises(ValueError, match="overlaps itself"):
+        tt.copy(found, out=np.lib.stride_tricks.as_strided(odd, (8,), (1,)))
+    dense = found.astype(">f4")
+    assert tt.contiguous(dense) is dense
+    assert np.shares_memory(tt.reshape(odd, (2, 4)), odd)

@@ -27,6 +27,12 @@ class _Planned:
     call: Call  # with no move, the source is the result
     plan: Plan
     in_place: Plan | None = None  # if the one source should turn out to be the target itself
+    passes: Sequence[Move] = ()  # in place of the plan, for a move that takes several
+
+    @property
+    def weight(self) -> int:
+        sources = len(self.call.sources)
+        return sources + (self.call.move.rule.most_boxes(sources) if self.call.move else 0)
 
 
 # By the op, its options and the form of every array. A call weighs as much as it has arrays and regions, so this
@@ -69,7 +75,7 @@ def run(
         planned = None
     if planned is None:
         planned = _plan(check, options, arrays, extras, target)
-        calls.put(key, planned, len(arrays) + len(planned.plan.regions))
+        calls.put(key, planned, planned.weight)
     call, plan = planned.call, planned.plan
     if call.move is None:
         return sources[0]  # type: ignore[no-any-return]
@@ -98,9 +104,11 @@ def run(
                     break
         # First, so that autograd knows even if the write is interrupted.
         executor.note_write(target)
+    if planned.passes:
+        return _run_passes(planned.passes, arrays[0], result)
     if watchers:
         notify(call)
-    if plan.regions:
+    if call.result.count:
         arrays.append(target)
         executor.run(plan, arrays, arguments)
     if target.owner is not result and numpy_arrays.is_copy(target, result):
@@ -136,10 +144,20 @@ def _plan(
         return _Planned(Call(None, sources, extras, sources[0]), Plan(()))
     check_shape(move.shape)
     result = out or Form(move.shape, move.strides([form.layout for form in sources]), move.element, sources[0].device)
+    if len(passes := move.rule.passes(sources[0].layout, result.layout)) > 1:
+        first = [Move(rule, sources[0].shape, sources[0].element.plain) for rule in passes[:-1]]
+        return _Planned(Call(move, sources, extras, result), Plan(()), None, [*first, move._replace(rule=passes[-1])])
     plan = planner.plan_move(move, sources, extras, result)
     return _Planned(
         Call(move, sources, extras, result), plan, out and planner.plan_in_place(move, sources, extras, out)
     )
+
+
+def _run_passes(passes: Sequence[Move], source: Any, result: Any) -> Array:
+    """Through temporaries. An operand's result is one too."""
+    for move in passes[:-1]:
+        source = run(already_checked, (move,), [source])
+    return run(already_checked, (passes[-1],), [source], NO_EXTRAS, result)
 
 
 def _describe(array: object) -> Operand:

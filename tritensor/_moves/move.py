@@ -55,6 +55,14 @@ class Rule(ABC):
     def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
         """Between them they write each element of the target once."""
 
+    def passes(self, source: Layout, target: Layout) -> Sequence["Rule"]:
+        """Rules of the same shape that make this one in turn. Only one that would have too many boxes has several."""
+        return (self,)
+
+    def most_boxes(self, sources: int) -> int:
+        """A bound on their number, by which a cache weighs the call."""
+        return sources
+
     def shape(self, sources: Sequence[Ints]) -> Ints:
         """Of the result."""
         return sources[0]

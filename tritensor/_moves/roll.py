@@ -19,6 +19,9 @@ from tritensor._types import Array, DType, Kind, MemoryFormat, Out
 
 Axes = SupportsIndex | Sequence[IntsLike] | None
 
+# One launch takes a few boxes, however small. More are worth their planning only if each has this many elements.
+_FEW_BOXES, _MOST_BOXES, _LEAST_BOX_ELEMENTS = 32, 1024, 2**12
+
 
 @overload
 def roll(
@@ -50,7 +53,7 @@ def roll(
     memory_format: MemoryFormat = "contiguous",
     out: Array | None = None,
 ) -> Array:
-    """As `torch.roll`, restrided and cast in one pass, however many dims are shifted.
+    """As `torch.roll`, restrided and cast in one pass.
 
     An entry of `dims` may be a tuple of dims, which count as one axis, slowest first.
 
@@ -86,13 +89,8 @@ class Roll(Rule):
     shifts: Ints
 
     def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
-        (source,), shape, dims = sources, list(target.shape), iter(self.dims)
-        axes = [list(islice(dims, rank)) for rank in self.ranks]
-        for axis in axes:
-            # Dims that are one run in memory, on both sides, need no carry between them.
-            for slower, faster in pairwise(dim for dim in axis if shape[dim] > 1):
-                if all(side.strides[slower] == shape[faster] * side.strides[faster] for side in (source, target)):
-                    shape[slower], shape[faster] = 1, shape[slower] * shape[faster]
+        (source,) = sources
+        axes, shape = self._axes(source, target)
         for parts in product(*(_stretches(axis, shape, shift) for axis, shift in zip(axes, self.shifts, strict=True))):
             sizes, read, write = list(shape), source.offset, target.offset
             for each in (stretch for part in parts for stretch in part):
@@ -100,6 +98,38 @@ class Roll(Rule):
                 read += each.read * source.strides[each.dim]
                 write += each.write * target.strides[each.dim]
             yield Box(Layout(tuple(sizes), source.strides, read), Layout(tuple(sizes), target.strides, write))
+
+    def passes(self, source: Layout, target: Layout) -> Sequence[Roll]:
+        """Each shifted dim doubles the boxes. Where that makes them many and small, each dim gets a pass of its own."""
+        if 2 ** len(self.dims) <= _FEW_BOXES or 0 in source.shape:
+            return (self,)
+        (axes, shape), boxes = self._axes(source, target), 1
+        most = min(max(prod(shape) // _LEAST_BOX_ELEMENTS, _FEW_BOXES), _MOST_BOXES)
+        for axis, shift in zip(axes, self.shifts, strict=True):
+            boxes *= len(list(islice(_stretches(axis, shape, shift), most + 1)))
+        if boxes <= most:
+            return (self,)
+        passes = []
+        for axis, shift in zip(axes, self.shifts, strict=True):
+            # As in long addition again: each digit of the shift moves its own dim, and carries into the slower ones.
+            for rank in range(len(axis), 0, -1):
+                shift, digit = divmod(shift, source.shape[axis[rank - 1]])
+                if digit:
+                    passes.append(Roll(axis[:rank], (rank,), (digit,)))
+        return passes
+
+    def most_boxes(self, sources: int) -> int:
+        return min(1 << len(self.dims), _MOST_BOXES)
+
+    def _axes(self, source: Layout, target: Layout) -> tuple[list[Ints], list[int]]:
+        """The dims of each axis, and a shape in which those that are one run in memory, on both sides, are one dim."""
+        shape, dims = list(source.shape), iter(self.dims)
+        axes = [tuple(islice(dims, rank)) for rank in self.ranks]
+        for axis in axes:
+            for slower, faster in pairwise(dim for dim in axis if shape[dim] > 1):
+                if all(side.strides[slower] == shape[faster] * side.strides[faster] for side in (source, target)):
+                    shape[slower], shape[faster] = 1, shape[slower] * shape[faster]
+        return axes, shape
 
     def backward(self, source: Ints) -> Roll:
         return Roll(self.dims, self.ranks, tuple([-shift for shift in self.shifts]))
