@@ -190,3 +190,40 @@ def test_calls_work_after_a_fork_and_at_exit():
     done = subprocess.run([sys.executable, "-c", LIFETIME], env=environment, capture_output=True, text=True, timeout=60)
     assert done.stdout.splitlines() == ["parent True", "child True", "threads in the child 3", "atexit True"]
     assert done.returncode == 0
+
+
+NO_IMPORTS = """
+import sys, threading
+import numpy as np
+import tritensor as tt
+from tritensor._numpy import threads
+
+# Every piece goes to a thread that is not the caller's.
+def in_another_thread(work, pieces, collect):
+    with ThreadPoolExecutor(1) as other:
+        for piece in pieces:
+            collect(other.submit(threads.quietly, work, piece).result())
+
+from concurrent.futures import ThreadPoolExecutor
+threads._run_pieces, imported = in_another_thread, set()
+
+def note(name):
+    if threading.current_thread() is not threading.main_thread() and name not in sys.modules:
+        imported.add(name)
+
+sys.addaudithook(lambda event, arguments: event == "import" and note(arguments[0]))
+x = np.ones((128, 128), np.float32)
+for dtype in ["float16", "uint8", "int64", "complex64", "bool", "bfloat16", "float8_e5m2", "float8_e4m3fn"]:
+    y = tt.flip(x.T, 0, dtype=dtype)
+    tt.equal(y, x.T), tt.compare(y, x.T), tt.compare(y, x, norm_rtol=1), tt.fingerprint(y.T), tt.flip_(y, 1)
+    if dtype != "complex64":
+        tt.copy(y, dtype="float16", scale=y[0]), tt.flip(y, 1, lengths=np.arange(128), bias=2)
+        tt.flip(y, 1, samples=np.arange(128) > 9), tt.crop(y, -1, 128)
+print(imported)
+"""
+
+
+def test_pool_threads_import_nothing():
+    """The caller may hold the import lock, as a module does that casts a table while it is imported."""
+    result = subprocess.run([sys.executable, "-c", NO_IMPORTS], capture_output=True, text=True)
+    assert result.stdout == "set()\n", result.stderr

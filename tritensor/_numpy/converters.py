@@ -20,6 +20,9 @@ Converter = Callable[[Array, Array], object]
 
 _FLOAT32_MANTISSA_BITS = 23
 _FLOAT32_BIAS = 127
+# Mantissa bits, the least normal exponent, and the size that larger ones become: the largest number or, where there is
+# an infinity, the power of two that has its code. Asking ml_dtypes would be an import, which no pool thread may make.
+_SMALL_FLOATS = {"float16": (10, -14, 2.0**16), "float8_e5m2": (2, -14, 2.0**16), "float8_e4m3fn": (3, -6, 448.0)}
 
 
 @lru_cache(256)
@@ -112,13 +115,9 @@ def _small_float_codes(values: Array, element: Element) -> Array:
     float16 keeps 10 of 23 bits, so 1.5 gets 2**13 added. The sum's low bits then hold 1536, which is 1.5 in units
     of 2**-10, and lack only the exponent.
     """
-    from ml_dtypes import finfo
-
-    info = finfo(numpy_dtype(element.name))  # type: ignore[no-untyped-call]
-    dropped = _FLOAT32_MANTISSA_BITS - info.nmant
-    # Where there is an infinity, its code is that of the power of two after the largest number.
-    limit = float(info.max) if element.name == "float8_e4m3fn" else 2.0**info.maxexp
-    lowest = (_FLOAT32_BIAS + info.minexp + dropped) << _FLOAT32_MANTISSA_BITS
+    mantissa_bits, least_exponent, limit = _SMALL_FLOATS[element.name]
+    dropped = _FLOAT32_MANTISSA_BITS - mantissa_bits
+    lowest = (_FLOAT32_BIAS + least_exponent + dropped) << _FLOAT32_MANTISSA_BITS
 
     sizes = np.abs(values)
     if sizes.max() > limit:
@@ -132,7 +131,7 @@ def _small_float_codes(values: Array, element: Element) -> Array:
     powers -= lowest
     powers >>= dropped
     codes += powers
-    signs = np.right_shift(_bits(values), 32 - info.bits, out=powers)
-    signs &= 1 << (info.bits - 1)
+    signs = np.right_shift(_bits(values), 32 - 8 * element.size, out=powers)
+    signs &= 1 << (8 * element.size - 1)
     codes |= signs
     return codes

@@ -3,6 +3,8 @@
 The calling thread works through the pieces itself, and pool threads join in as they come free. So a call never waits
 for a thread that is busy elsewhere, that a fork left behind, or that the interpreter has stopped on its way out.
 `concurrent.futures` gives none of that, and Ctrl-C can leave its locks held.
+
+Work for the pool must import nothing, since the caller may hold the import lock while it waits.
 """
 
 import os
