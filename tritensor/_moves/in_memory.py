@@ -108,7 +108,7 @@ def run(
         return _run_passes(planned.passes, arrays[0], result)
     if watchers:
         notify(call)
-    if call.result.count:
+    if plan.regions:
         arrays.append(target)
         executor.run(plan, arrays, arguments)
     if target.owner is not result and numpy_arrays.is_copy(target, result):
