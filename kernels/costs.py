@@ -3,8 +3,8 @@
 docs/performance.md gives the limits, and `tests/ptx` counts the same things in the compiled code.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from math import ceil, gcd, prod
 from typing import NamedTuple
 
@@ -26,8 +26,8 @@ def strain(walk: Walk, instructions: float, wavefronts: float, waste: float) -> 
     """
     cycles = walk.pair_bytes / _BYTES_A_CYCLE
     issue, l1 = instructions / cycles / _MOST_INSTRUCTIONS, wavefronts / cycles / _MOST_WAVEFRONTS
-    shares = issue, l1, (waste - 1) / (_MOST_WASTE - 1)
-    return 0.9 * max(shares) + 0.04 * sum(shares)
+    l2 = (waste - 1) / (_MOST_WASTE - 1)
+    return 0.9 * max(issue, l1, l2) + 0.04 * (issue + l1 + l2)
 
 
 class Runs(NamedTuple):
@@ -120,14 +120,20 @@ def _sharers(walk: Walk, box: dict[Axis, float]) -> float:
     return min(between, SECTOR_BYTES / walk.source.element.size)
 
 
-def source_offset(index: int, axes: Iterable[Axis]) -> int:
-    offset = 0
-    for axis in axes:
-        index, digit = divmod(index, axis.size)
-        offset += digit * axis.source
-    return offset
+def source_offsets(indices: list[int], axes: Sequence[Axis]) -> list[int]:
+    """Of these flat indices, by the carries from axis to axis, as `Locator` has it."""
+    step = axes[0].source if axes else 0
+    offsets = [index * step for index in indices]
+    for before, axis in pairwise(axes):
+        size, step = before.size, axis.source - before.size * before.source
+        indices = [index // size for index in indices]
+        offsets = [offset + index * step for offset, index in zip(offsets, indices, strict=True)]
+    return offsets
 
 
 def gather_wavefronts(offsets: Iterable[int], item_bytes: int) -> int:
     """Of a warp's load from these places in shared memory: the most distinct words in one bank."""
-    return max(Counter(word % _BANKS for word in {offset * item_bytes // 4 for offset in offsets}).values())
+    depths = [0] * _BANKS
+    for word in {offset * item_bytes >> 2 for offset in offsets}:
+        depths[word % _BANKS] += 1
+    return max(depths)

@@ -84,6 +84,7 @@ class Problem(NamedTuple):
     traffic: int  # bytes that the whole call moves, of which this walk may be a part
     alone: bool = True  # otherwise other walks should share its configuration, so a close fit does not pay
     to_beat: float = inf  # the strain of the best schedule so far, which spares a search that cannot do better
+    good_enough: float = 0  # a strain that is not worth another compilation to lower
 
     @property
     def large(self) -> bool:

@@ -104,7 +104,7 @@ def _best(problem: Problem, enough: float = _COMFORTABLE) -> Schedule:
     # Only host arrays can lie between item boundaries, and the interpreter takes those item by item.
     aligned = problem.walk.source.aligned_to(1) and problem.walk.target.aligned_to(1)
     patterns = _FEWER_PATTERNS.get(type(problem.task), PATTERNS) if aligned else (general.configs,)
-    fits = []
+    fits, problem = [], problem._replace(good_enough=max(enough, _SAFE))
     for configs in patterns:
         for config in configs(problem):
             if not (fit := config.fit(problem)):
@@ -114,7 +114,7 @@ def _best(problem: Problem, enough: float = _COMFORTABLE) -> Schedule:
                 return fit
             fits.append(fit)
             problem = problem._replace(to_beat=min(problem.to_beat, fit.strain))
-            if problem.to_beat <= max(enough, _SAFE):
+            if problem.to_beat <= problem.good_enough:
                 break
         if problem.to_beat <= enough:
             break

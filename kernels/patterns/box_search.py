@@ -1,26 +1,30 @@
-"""Which box suits a walk best, for the pattern in `boxes.py`. That file defines the words used here."""
+"""Which box suits a walk best, for the pattern in `boxes.py`. That file defines the words used here.
 
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from itertools import product
-from math import gcd, prod
+A walk has hundreds of possible boxes, and a close look at each would take a tenth of a second. So the search always
+refines whichever looks best so far: a sketch is shrunk to fit the stage, and then tuned to the banks.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from heapq import heappop, heappush, nsmallest
+from itertools import count, product
+from math import gcd, inf, prod
+from operator import add, methodcaller
 from typing import NamedTuple
 
 from tritensor._plan.walk import Axis, Walk
-from tritensor.kernels.costs import (
-    LINE_BYTES,
-    SECTOR_BYTES,
-    Runs,
-    gather_wavefronts,
-    source_offset,
-    source_runs,
-    strain,
-)
-from tritensor.kernels.schedule import ceil_div, power_of_two
+from tritensor.kernels import costs
+from tritensor.kernels.costs import LINE_BYTES, SECTOR_BYTES, Runs, source_offsets, source_runs
+from tritensor.kernels.schedule import Problem, ceil_div, power_of_two
 
-# A gain in strain that is not worth the search.
-_NO_BETTER = 0.03
+_SKETCHED, _SHRUNK, _TUNED = range(3)
+# The boxes that may be taken on from each of those steps: in all, and for one family of capacities.
+_MOST_REFINED = {_SKETCHED: (18, 6), _SHRUNK: (8, 3)}
+# Gains in strain that are not worth refining a box, and not worth a less usual capacity.
+_NO_BETTER, _NEXT_CAPACITY = 0.03, 0.002
+# Axes up to this long tend to be a model's constants, such as its heads or a patch. Longer ones change between calls.
+_SHORT_AXIS = 300
 
 
 class Used(NamedTuple):
@@ -33,7 +37,7 @@ class Used(NamedTuple):
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a compiled kernel has room for."""
+    """What a compiled kernel has room for. Those that agree in the first four fields take the same boxes: a family."""
 
     stage: int  # items
     source_vector: int
@@ -42,6 +46,7 @@ class Capacity:
     edge_rows: int  # the most rows that a box may have if they are not whole words, or else 0
     twisted: bool  # threads may take their word's items in different orders
     words: bool  # the task takes whole words
+    trimmed: bool  # `used` is lowered to what one box needs
     used: Used
 
     @property
@@ -53,20 +58,22 @@ class Capacity:
         return power_of_two(2 * self.target_vector - 2)
 
 
-def best_box(walk: Walk, config: Capacity, to_beat: float, trim: bool) -> "Box | None":
-    """The box with the least strain, if that is less than `to_beat`."""
-    best = None
-    # Each estimate takes longer than the one before, and can only be higher.
-    for sketch in sorted(_sketches(walk, config, trim), key=lambda box: box.least_strain):
-        if sketch.least_strain >= to_beat - _NO_BETTER:
-            break
-        for box in _shrunk(sketch):
-            if box.strain < to_beat - _NO_BETTER and (tuned := box.tuned()).strain < to_beat:
-                best, to_beat = tuned, tuned.strain
-    return best
+class Outline(NamedTuple):
+    """The axes of a box, by their places in the walk. It takes the whole of each, but for `along` and `across`."""
+
+    walk: Walk
+    run: list[int]  # those of a target row, which are the target's fastest
+    rows: list[int]  # the source's fastest others
+    along: Axis  # the last of `run`
+    across: Axis  # the last of `rows`, or one of size 1
+    run_unit: int  # items in one step of `along`
+    row_unit: int  # rows in one step of `across`
+    read: Runs  # these two are for a box that cuts neither axis
+    written: Runs
+    ragged: bool  # some rows are not whole aligned words
 
 
-class _Staging(NamedTuple):
+class Staging(NamedTuple):
     sizes: dict[int, int]  # with room for the whole of the last repeat, and for the end of the last word
     pitches: dict[int, int]  # each axis's stride on the stage
     gaps: list[tuple[int, int]]  # the pitch and the source stride of each axis that starts one
@@ -74,263 +81,339 @@ class _Staging(NamedTuple):
     length: int
 
 
-@dataclass
-class Box:
-    """Axes are named by their places in the walk."""
-
-    walk: Walk
-    config: Capacity
-    sizes: dict[int, int]  # from the source's fastest axis to its slowest
-    run: list[int]  # the axes of a target row, of which only the last may be cut
-    rows: list[int]  # the others, likewise
-    repeated: int  # the last of `run` or of `rows`
-    trim: bool  # the kernel will be compiled for no more than this box needs
-    stride: int = 0  # steps of that axis in one repeat
+class Box(NamedTuple):
+    outline: Outline
+    capacity: Capacity
+    length: int  # steps of `along`
+    height: int  # steps of `across`
+    along_run: bool  # whether a repeat moves along the rows, or else on to further rows
+    stride: int  # steps of that axis in one repeat
     # These three are against bank conflicts.
     spread: bool = False  # the target's fastest axis starts a gap on the stage, even if the source has none there
     padding: int = 1  # vectors added to the shortest pitch
     twist: int = 0
-    conflicts: float = 1  # wavefronts for each gather of a warp
-
-    def count(self, places: Iterable[int]) -> int:
-        return prod(self.sizes[place] for place in places)
-
-    def boxes_along(self, place: int) -> int:
-        return ceil_div(self.walk.axes[place].size, self.sizes.get(place, 1))
 
     @property
-    def blocks(self) -> int:
-        return prod(map(self.boxes_along, range(len(self.walk.axes))))
+    def sizes(self) -> dict[int, int]:
+        axes, run, rows = self.outline.walk.axes, self.outline.run, self.outline.rows
+        sizes = {place: axes[place].size for place in run + rows}
+        sizes[run[-1]] = self.length
+        if rows:
+            sizes[rows[-1]] = self.height
+        return sizes
 
-    @cached_property
-    def staging(self) -> _Staging:
-        sizes, last, vector = dict(self.sizes), self.run[-1], self.config.source_vector
-        sizes[self.repeated] = _rounded_up(sizes[self.repeated], self.stride)
-        if self.has_edges and (self.boxes_along(last) > 1 or self.repeated == last):
-            sizes[last] += ceil_div(self.config.target_vector - 1, self.count(self.run[:-1]))
-        pitches, gaps, length, run = {}, list[tuple[int, int]](), 1, 1
-        following = 0, 0  # the source stride and the pitch of an axis that would carry on from the last one
-        for place, size in sizes.items():
-            pitch = stride = abs(self.walk.axes[place].source)
-            if gaps and stride == following[0]:
-                pitch = following[1]
-            elif gaps or stride > length + 2 * vector + length // 8 or (self.spread and place == 0):
-                # No vector may hold items of two runs.
-                least = max(length + vector - 1 + (0 if gaps else self.padding * vector), 2)
-                pitch = least + (stride - least) % vector
-                gaps.append((pitch, stride))
-            pitches[place], following = pitch, (stride * size, pitch * size)
-            length += (size - 1) * pitch
-            run = run if gaps else length
-        return _Staging(sizes, pitches, gaps, run, length + vector - 1)
+    @property
+    def items(self) -> float:
+        """On average, since the last boxes along an axis may be cut short."""
+        outline, along, across = self.outline, self.outline.along.size, self.outline.across.size
+        boxes = ceil_div(along, self.length) * ceil_div(across, self.height)
+        return outline.run_unit * along * outline.row_unit * across / boxes
 
-    def on_stage(self, places: Iterable[int]) -> list[Axis]:
-        """These axes as the box has them, with their strides on the stage in place of those in the source."""
-        axes, pitches = self.walk.axes, self.staging.pitches
-        return [Axis(self.sizes[k], -pitches[k] if axes[k].source < 0 else pitches[k], *axes[k][2:]) for k in places]
+    @property
+    def repeated(self) -> int:
+        return self.outline.run[-1] if self.along_run else self.outline.rows[-1]
 
-    def starts(self, inner: Container[int]) -> list[Axis]:
-        """The axes along which stretches start, in all boxes, if each stretch takes a box's share of `inner`."""
-        return [
-            axis.stepped(self.sizes[k], 1) if k in inner else axis
-            for k, axis in enumerate(self.walk.axes)
-            if k not in inner or axis.size > self.sizes[k]
-        ]
+    @property
+    def repeats(self) -> int:
+        return ceil_div(self.length if self.along_run else self.height, self.stride)
 
-    @cached_property
-    def written(self) -> Runs:
-        return Runs.of(self.walk.target, self.count(self.run), (axis.target for axis in self.starts(self.run)))
+    @property
+    def is_cut(self) -> bool:
+        return self.length < self.outline.along.size
 
     @property
     def has_edges(self) -> bool:
-        vector, total = self.config.target_vector, prod(self.walk.axes[k].size for k in self.run)
-        return bool(self.written.alignment % (vector * self.walk.target.element.size) or total % vector)
+        return self.outline.ragged and self.capacity.target_vector > 1
 
     @property
-    def sheet(self) -> tuple[int, int, int]:
-        """Its words in a row, its rows, and the items or rows that a repeat moves on by."""
-        vector, run = self.config.target_vector, self.count(self.run)
-        if self.repeated == self.run[-1]:
-            length = self.count(self.run[:-1]) * self.stride
-            return length // vector, self.count(self.rows), length
-        length = self.count(self.rows[:-1]) * self.stride
-        return ceil_div(run, vector) if self.boxes_along(self.run[-1]) > 1 else run // vector, length, length
+    def sheet(self) -> tuple[int, int]:
+        """Its words in a row, and its rows."""
+        outline, vector = self.outline, self.capacity.target_vector
+        if self.along_run:
+            return outline.run_unit * self.stride // vector, outline.row_unit * self.height
+        # A word belongs to the box that has its first item, so a row that goes on in the next box may have one more.
+        items = outline.run_unit * self.length
+        return ceil_div(items, vector) if self.is_cut else items // vector, outline.row_unit * self.stride
 
-    @property
-    def used(self) -> Used:
-        config, (words, rows, _) = self.config, self.sheet
-        if not self.trim:
-            return config.used
-        return Used(
-            _rounded_up(self.staging.length, config.stage // 8),
-            _rounded_up(words * rows, max(config.sheet // 8, 128)),
-            ceil_div(self.sizes[self.repeated], self.stride),
-        )
+    def staged(self) -> Staging:
+        """Laid out on the stage, from the source's fastest axis to its slowest."""
+        axes, vector, sizes = self.outline.walk.axes, self.capacity.source_vector, self.sizes
+        sizes[self.repeated] = self.repeats * self.stride
+        if self.has_edges and (self.is_cut or self.along_run):
+            sizes[self.outline.run[-1]] += ceil_div(self.capacity.target_vector - 1, self.outline.run_unit)
+        pitches, gaps, length, run = {}, list[tuple[int, int]](), 1, 1
+        next_stride = next_pitch = 0  # of an axis that would carry on where the last one ends
+        for stride, place in sorted([(abs(axes[place].source), place) for place in sizes]):
+            pitch = stride
+            if gaps and stride == next_stride:
+                pitch = next_pitch
+            elif gaps or stride > length + 2 * vector + length // 8 or (self.spread and place == 0):
+                # No vector may hold items of two runs, and each item keeps its place in its vector.
+                least = max(length + vector - 1 + (0 if gaps else self.padding * vector), 2)
+                pitch = least + (stride - least) % vector
+                gaps.append((pitch, stride))
+            pitches[place], next_stride, next_pitch = pitch, stride * sizes[place], pitch * sizes[place]
+            length += (sizes[place] - 1) * pitch
+            run = run if gaps else length
+        return Staging(sizes, pitches, gaps, run, length + vector - 1)
 
-    def instructions(self, used: Used) -> float:
-        """Of all a block's threads, but for those that the gaps take. The figures are fitted to the code for sm_90."""
-        config, vector, locating = self.config, self.config.target_vector, 3 * (len(self.run) + len(self.rows))
-        per_item = 2 if config.words else 2.5 + (vector == 4) + bool(self.twist) * vector // 2
-        terms = 5 * any(self.walk.axes[self.repeated].tracks) + 2 * bool(self.walk.tracks)
-        return (
-            128 * (90 + 4 * used.repeats)
-            + (config.stage + 5 * used.stage) / config.source_vector
-            + used.sheet * (12 + vector * 2 * len(self.run) + locating)
-            + used.sheet * used.repeats * (4 + vector * (per_item + terms))
-            + config.edge_rows * config.edge_slots * (22 + locating)
-        )
-
-    @property
-    def least_strain(self) -> float:
-        """A quick bound, which still holds once the box has shrunk."""
-        used, items = self.config.used, min(self.count(self.sizes), self.config.stage)
-        if self.trim:
-            repeats = ceil_div(self.sizes[self.repeated], self.stride)
-            used = Used(items, items // self.config.target_vector // repeats, repeats)
-        return strain(self.walk, self.instructions(used) / items, 0, 1)
-
-    @cached_property
-    def strain(self) -> float:
-        walk, config, staging, (words, sheet_rows, _) = self.walk, self.config, self.staging, self.sheet
-        vector, size, items = config.target_vector, walk.source.element.size, walk.items / self.blocks
-        used = self.used
-        instructions = self.instructions(used) + used.stage // config.source_vector * 3 * len(staging.gaps)
-
-        inner = [k for k, pitch in staging.pitches.items() if not staging.gaps or pitch < staging.gaps[0][0]]
-        read = Runs.of(walk.source, staging.run, (axis.source for axis in self.starts(inner)))
-        runs = prod(size for k, size in staging.sizes.items() if k not in inner)
-        rows, word_bytes = self.count(self.rows), vector * walk.target.element.size
-        repeats = ceil_div(self.sizes[self.repeated], self.stride)
-        # A warp's store ends wherever its 32 words do, which may be in the middle of a row.
-        written, pieces = self.written, rows
-        if self.repeated == self.run[-1]:
-            written, pieces = Runs(written.length / repeats, gcd(written.alignment, words * word_bytes)), rows * repeats
-        splits, split_alignment = (words - gcd(words, 32)) / 32, gcd(words, 32) * word_bytes
-        edges = 2 * rows * (1 - 1 / vector) * self.has_edges / self.boxes_along(self.run[-1])
-        wavefronts = (
-            runs * read.touched(LINE_BYTES, read.length / (32 * config.source_vector * size), 4)
-            + config.stage * size / 128
-            + used.sheet * used.repeats * vector / 32
-            + ceil_div(words * sheet_rows, 32) * used.repeats * vector * (self.conflicts - 1)
-            + pieces * written.touched(LINE_BYTES, splits, split_alignment)
-            + edges * (1 + vector / 2)
-        )
-        sent = pieces * written.touched(SECTOR_BYTES, splits, split_alignment) + edges
-        fetched, _ = source_runs(walk, {walk.axes[k]: size for k, size in self.sizes.items()})
-        # Where a gap on the stage is one in the source too, the padding is loaded with the run before it.
-        padding = (staging.gaps[0][0] - staging.run) * size if staging.gaps and fetched.length <= read.length else 0
-        fetched_sectors = fetched._replace(length=fetched.length + padding).touched(SECTOR_BYTES)
-        waste = SECTOR_BYTES * max(sent / (rows * self.written.length), fetched_sectors / (fetched.length + padding))
-        return strain(walk, instructions / items, wavefronts / items, waste)
-
-    def tuned(self) -> "Box":
-        """With the padding, and then the twist, that suit the banks best."""
-        vector, best = self.config.target_vector, self._counted()
-        for padding in (0, 2) if self.staging.gaps else ():
-            if (padded := replace(self, padding=padding)).staging.length <= self.config.stage:
-                best = min(best, padded._counted(), key=lambda box: box.strain)
-        for twist in sorted({vector // 2, vector - 1}) if self.config.twisted and best.conflicts > 1.5 else ():
-            best = min(best, replace(best, twist=twist)._counted(), key=lambda box: box.strain)
-        return best
-
-    def _counted(self) -> "Box":
-        (words, rows, _), axes = self.sheet, (tuple(self.on_stage(places)) for places in (self.run, self.rows))
-        size, vector = self.walk.source.element.size, self.config.target_vector
-        return replace(self, conflicts=_conflicts(*axes, words, rows, vector, self.twist, size))
+    def on_stage(self, staging: Staging, places: Iterable[int]) -> list[Axis]:
+        """These axes as the box has them, with their strides on the stage in place of those in the source."""
+        axes, sizes, pitches = self.outline.walk.axes, self.sizes, staging.pitches
+        return [Axis(sizes[k], -pitches[k] if axes[k].source < 0 else pitches[k], *axes[k][2:]) for k in places]
 
 
-@lru_cache(256)
-def _conflicts(
-    run: tuple[Axis, ...], across: tuple[Axis, ...], words: int, rows: int, vector: int, twist: int, item_bytes: int
-) -> float:
-    """The wavefronts of a gather, on average over four warps, each at another item of its words."""
+class Estimate(NamedTuple):
+    """What is known so far of one block's costs, under any capacity of the box's family."""
 
-    def pick(index: int, nth: int) -> int:
-        row, word = divmod(index, words)
-        item = (nth + (index * vector >> 5 & twist)) % vector
-        return source_offset(word * vector + item, run) + source_offset(row, across)
+    box: Box
+    items: float
+    stage: int  # items
+    gaps: int
+    wavefronts: float  # of global memory
+    waste: float
+    conflicts: float = 1  # wavefronts for each gather of a warp
 
-    def wavefronts(nth: int) -> int:
-        first = words * rows * nth // 128 * 32
-        return gather_wavefronts(
-            (pick(index, nth) for index in range(first, min(first + 32, words * rows))), item_bytes
-        )
+    def used(self, capacity: Capacity) -> Used:
+        if not capacity.trimmed:
+            return capacity.used
+        stage_step, sheet_step = capacity.stage // 8, max(capacity.sheet // 8, 128)
+        stage = ceil_div(self.stage, stage_step) * stage_step
+        return Used(stage, ceil_div(prod(self.box.sheet), sheet_step) * sheet_step, self.box.repeats)
 
-    return sum(map(wavefronts, range(4))) / 4
+    def strain(self, capacity: Capacity) -> float:
+        box, outline, vector, used = self.box, self.box.outline, capacity.target_vector, self.used(capacity)
+        # The instructions of all a block's threads, fitted to the code for sm_90.
+        locating = 3 * (len(outline.run) + len(outline.rows))
+        per_item = 2 if capacity.words else 2.5 + (vector == 4) + (vector // 2 if box.twist else 0)
+        if outline.walk.tracks:
+            per_item += 7 if any(outline.walk.axes[box.repeated].tracks) else 2
+        set_up = 128 * (90 + 4 * used.repeats)
+        staging = (capacity.stage + (5 + 3 * self.gaps) * used.stage) / capacity.source_vector
+        words = used.sheet * (12 + vector * 2 * len(outline.run) + locating + used.repeats * (4 + vector * per_item))
+        edges = capacity.edge_rows * capacity.edge_slots * (22 + locating)
+        # Warps with no word gather too, but all from one place.
+        gathers = used.sheet / 32 + (ceil_div(prod(box.sheet), 32) * (self.conflicts - 1) if self.conflicts > 1 else 0)
+        shared = capacity.stage * outline.walk.source.element.size / LINE_BYTES + gathers * used.repeats * vector
+        instructions, wavefronts = set_up + staging + words + edges, self.wavefronts + shared
+        return costs.strain(outline.walk, instructions / self.items, wavefronts / self.items, self.waste)
 
 
-def _rounded_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
+def best_box(problem: Problem, capacities: Sequence[Capacity]) -> tuple[Estimate, Capacity] | None:
+    """Under the first capacity that is good enough, or else the best of all. It must beat `problem.to_beat`."""
+    long_axes = [axis.size > _SHORT_AXIS for axis in problem.walk.axes]
+    # The strain that trimming must save. Each trimmed size is a compilation, so it is dear where shapes may vary.
+    trimming = 0.2 if long_axes[0] or sum(long_axes) > 1 else 0.02
+    families: dict[tuple[int, ...], list[int]] = {}
+    for place, each in enumerate(capacities):
+        families.setdefault((each.stage, each.source_vector, each.target_vector, each.repeats), []).append(place)
+    outlines = list(_outlines(problem.walk, max(each.stage for each in capacities)))
+    ties, refined = count(), Counter[object]()
+    # A family waits here with no estimate until its turn comes to be sketched.
+    queue: list[tuple[tuple[float, int, float], int, list[int], int, Estimate | None]] = [
+        ((problem.good_enough, family[0], 0), next(ties), family, _SKETCHED, None) for family in families.values()
+    ]
+
+    def offer(family: list[int], step: int, estimate: Estimate) -> None:
+        """At the best rank that it has under any capacity. All that are good enough rank by their capacity's place."""
+        best = (inf, 0, inf)
+        for place in family:
+            capacity = capacities[place]
+            if best[0] > problem.good_enough and (capacity.edge_rows or not estimate.box.has_edges):
+                score = estimate.strain(capacity) + trimming * capacity.trimmed + _NO_BETTER * (step < _TUNED)
+                first = problem.good_enough if score <= problem.good_enough else score + place * _NEXT_CAPACITY
+                best = min(best, (first, place, score))
+        if best[-1] < problem.to_beat:
+            heappush(queue, (best, next(ties), family, step, estimate))
+
+    while queue:
+        (_, place, _), _, family, step, estimate = heappop(queue)
+        if estimate is None:
+            usual = capacities[family[0]]
+            for sketch in nsmallest(
+                _MOST_REFINED[_SKETCHED][1], _sketches(outlines, usual), methodcaller("strain", usual)
+            ):
+                offer(family, _SKETCHED, sketch)
+        elif step == _TUNED:
+            return estimate, capacities[place]
+        elif refined[step] < _MOST_REFINED[step][0] and refined[step, family[0]] < _MOST_REFINED[step][1]:
+            refined.update([step, (step, family[0])])
+            for closer in _fitted(estimate.box) if step == _SKETCHED else _tuned(estimate):
+                offer(family, step + 1, closer)
+    return None
 
 
-def _sketches(walk: Walk, config: Capacity, trim: bool) -> Iterator[Box]:
-    """A box takes the target's fastest axes as its run, and the source's fastest others as its rows."""
+def _outlines(walk: Walk, most_items: int) -> Iterator[Outline]:
     axes = walk.axes
     by_source = sorted(range(len(axes)), key=lambda place: abs(axes[place].source))
-    # Threads that are a multiple of 32 bytes apart on the stage share a few banks.
-    step_bytes = abs(axes[0].source) * walk.source.element.size * config.target_vector
-    spreads = (False, True) if abs(axes[0].source) >= 8 and step_bytes % 32 == 0 else (False,)
-    for length in range(1, len(axes) + 1):
-        run, others = list(range(length)), [k for k in by_source if k >= length]
-        if axes[run[-1]].target != prod(axis.size for axis in axes[: length - 1]):
+    for rank, along in enumerate(axes, 1):
+        run, others, run_unit = list(range(rank)), [k for k in by_source if k >= rank], along.target
+        if run_unit != prod(axis.size for axis in axes[: rank - 1]):
             return
-        for rows in (others[:count] for count in range(len(others) + 1)):
-            if prod(axes[k].size for k in run[:-1] + rows[:-1]) * 2 ** (1 + bool(rows)) > config.stage:
+        written = Runs.of(walk.target, run_unit * along.size, (axis.target for axis in axes[rank:]))
+        ragged = gcd(written.alignment, int(written.length)) % 4 > 0
+        for rows in (others[:number] for number in range(len(others) + 1)):
+            row_unit, across = prod(axes[k].size for k in rows[:-1]), axes[rows[-1]] if rows else Axis(1, 0, 0)
+            if run_unit * row_unit * 2 > most_items:
                 break
-            sizes = {k: axes[k].size for k in by_source if k in run + rows}
-            if not config.edge_rows and gcd(*(axis.target for axis in axes[length:])) % config.target_vector:
-                break
-            for repeated, spread in product((*rows[-1:], run[-1]), spreads):
-                yield from _sized(Box(walk, config, sizes, run, rows, repeated, trim, spread=spread))
+            read, _ = source_runs(walk, {axes[k]: axes[k].size for k in run + rows})
+            yield Outline(walk, run, rows, along, across, run_unit, row_unit, read, written, ragged)
 
 
-def _sized(box: Box) -> Iterator[Box]:
-    """The largest boxes of this kind that fit the sheet, from long thin ones to short wide ones."""
-    config, axes, repeated = box.config, box.walk.axes, box.repeated
-    other = next((k for k in (box.run[-1], *box.rows[-1:]) if k != repeated), None)
-    # Every repeat must start at the same place within a word.
-    multiple = config.target_vector // gcd(config.target_vector, axes[repeated].target)
-    most = config.sheet * config.target_vector // box.count(box.run[:-1] + box.rows[:-1]) // multiple
-    enough = ceil_div(axes[repeated].size, config.repeats * multiple)
-    counts = (most,) if other is None else (1, 2, 3, 4, 6, 8, 16, 32, 64, most // axes[other].size)
-    for count in sorted({min(count, enough) for count in counts if 0 < count <= most}):
-        sizes = {repeated: min(count * multiple * config.repeats, axes[repeated].size)}
-        if other is not None:
-            sizes[other] = min(most // count, axes[other].size)
-        yield replace(box, stride=count * multiple, sizes=box.sizes | sizes)
+def _sketches(outlines: list[Outline], capacity: Capacity) -> Iterator[Estimate]:
+    """The largest boxes that fit the sheet, from long thin ones to short wide ones. The stage may be too small."""
+    vector = capacity.target_vector
+    for outline, along_run in product(outlines, (False, True)):
+        repeated, other = (outline.along, outline.across) if along_run else (outline.across, outline.along)
+        most_height = capacity.edge_rows // outline.row_unit if outline.ragged and vector > 1 else outline.across.size
+        if not most_height or not (along_run or outline.rows):
+            continue
+        # Every repeat must start at the same place within a word, so a stride is a number of these units.
+        unit = vector // gcd(vector, repeated.target)
+        room = capacity.sheet * vector // (outline.run_unit * outline.row_unit) // unit
+        enough = ceil_div(repeated.size, capacity.repeats * unit)
+        tried = (1, 2, 3, 4, 6, 8, 16, 32, 64, room // other.size) if outline.rows else (room,)
+        for units in sorted({min(units, enough) for units in tried if 0 < units <= room}):
+            steps, other_steps = min(units * unit * capacity.repeats, repeated.size), min(room // units, other.size)
+            length, height = (steps, other_steps) if along_run else (other_steps, steps)
+            if sketch := _rough(Box(outline, capacity, length, min(height, most_height), along_run, units * unit)):
+                yield sketch
 
 
-def _shrunk(sketch: Box) -> Iterator[Box]:
-    """The sketch cut evenly. If the stage is too small for it, or its edges too many, one axis or the other gives."""
-    config, ends = sketch.config, (sketch.run[-1], *sketch.rows[-1:])
-    for place in ends:
-        most = {k: sketch.sizes[k] for k in ends}
+def _rough(box: Box) -> Estimate | None:
+    """As if it had no gaps, and every cut fell on an aligned address. None if it cuts a run to under a sector."""
+    outline, along, across = box.outline, box.outline.along, box.outline.across
+    source_bytes, target_bytes = outline.walk.source.element.size, outline.walk.target.element.size
+    read, written = outline.read.length, outline.run_unit * (box.stride if box.along_run else box.length) * target_bytes
+    if box.length < along.size and along.source:
+        read = min(read, box.length * abs(along.source) * source_bytes)
+    if box.height < across.size and across.source:
+        read = min(read, box.height * abs(across.source) * source_bytes)
+    if read < SECTOR_BYTES <= outline.read.length or written < SECTOR_BYTES <= outline.written.length:
+        return None
+    # On average, a run takes with it the part of a line, or of a sector, that its alignment leaves open.
+    read_lines = source_bytes * (read + LINE_BYTES - outline.read.alignment) / read / LINE_BYTES
+    written_lines = target_bytes * (written + LINE_BYTES - outline.written.alignment) / written / LINE_BYTES
+    spare = max((SECTOR_BYTES - outline.read.alignment) / read, (SECTOR_BYTES - outline.written.alignment) / written, 0)
+    items = min(box.items, box.capacity.stage)
+    return Estimate(box, items, int(items), 0, items * (read_lines + written_lines), 1 + spare)
+
+
+def _fitted(sketch: Box) -> list[Estimate]:
+    """Where threads would be a multiple of 32 bytes apart on the stage, and so share a few banks, spread ones too."""
+    found, walk = list(_shrunk(sketch)), sketch.outline.walk
+    step = abs(walk.axes[0].source)
+    crowded = step >= 8 and step * walk.source.element.size * sketch.capacity.target_vector % 32 == 0
+    if crowded and any((staging.pitches[0], step) not in staging.gaps for _, staging in found):
+        found += _shrunk(sketch._replace(spread=True))
+    return [_close(box, staging) for box, staging in found]
+
+
+def _shrunk(sketch: Box) -> Iterator[tuple[Box, Staging]]:
+    """The sketch cut evenly. If the stage is too small for it, either its length or its height gives."""
+    outline, along, across = sketch.outline, sketch.outline.along, sketch.outline.across
+    along_bytes = along.target * outline.walk.target.element.size
+    # With no edges, a row may be cut only between words.
+    least = 1 if sketch.has_edges else 4 // gcd(4, along_bytes)
+    for height_gives in (False, True) if outline.rows else (False,):
+        length, height = sketch.length, sketch.height
         for attempt in range(3):
-            box = replace(sketch, sizes=sketch.sizes | {k: _even_share(sketch, k, size) for k, size in most.items()})
-            if min(box.sizes.values()) < 1:
+            length = _even_share(along.size, length, along_bytes, least)
+            height = _even_share(across.size, height, across.source * outline.walk.source.element.size)
+            box = Box(outline, sketch.capacity, length, height, sketch.along_run, sketch.stride, sketch.spread)
+            if 2 * length * height < sketch.length * sketch.height or not box.sheet[0]:
                 break
-            rows, excess = box.count(box.rows), box.staging.length / config.stage
-            if place in box.rows and config.edge_rows:
-                excess = max(excess, rows / config.edge_rows)
-            if excess <= 1:
-                if box.sheet[0] and (rows <= config.edge_rows or not box.has_edges):
-                    yield box
-                    if attempt == 0:
-                        return
+            staging = box.staged()
+            if (excess := staging.length / sketch.capacity.stage) <= 1:
+                yield box, staging
+                if attempt == 0:
+                    return
                 break
-            most[place] = int(box.sizes[place] / excess)
+            length, height = (length, int(height / excess)) if height_gives else (int(length / excess), height)
 
 
-def _even_share(box: Box, place: int, most: int) -> int:
-    """A size of at most `most` that cuts an axis into boxes of about one size, at aligned addresses if that is free."""
-    walk, axis = box.walk, box.walk.axes[place]
-    if most >= axis.size:
-        return axis.size
-    in_run = place == box.run[-1]
-    stride = axis.target * walk.target.element.size if in_run else axis.source * walk.source.element.size
-    least = 4 // gcd(4, stride) if in_run and not box.config.edge_rows else 1
-    if most < least:
-        return 0
-    count = ceil_div(axis.size, most // least * least)
-    sizes = (ceil_div(axis.size, count * unit) * unit for unit in (32 // gcd(32, stride), 8 // gcd(8, stride), least))
-    return next(size for size in sizes if size <= most)
+def _even_share(size: int, most: int, step_bytes: int, least: int = 1) -> int:
+    """At most `most` steps, which cut an axis into boxes of about one size, at aligned addresses if that is free."""
+    if most >= size or most < least:
+        return size if most >= size else 0
+    boxes = ceil_div(size, most // least * least)
+    for unit in 32 // gcd(32, step_bytes), 8 // gcd(8, step_bytes):
+        if (share := ceil_div(size, boxes * unit) * unit) <= most:
+            return share
+    return ceil_div(size, boxes * least) * least
+
+
+def _close(box: Box, staging: Staging) -> Estimate:
+    (loads, read_waste), (stores, written_waste) = _loads(box, staging), _stores(box)
+    waste = max(read_waste, written_waste)
+    return Estimate(box, box.items, staging.length, len(staging.gaps), loads + stores, waste)
+
+
+def _loads(box: Box, staging: Staging) -> tuple[float, float]:
+    """A block's wavefronts, and its waste."""
+    walk, sizes, size = box.outline.walk, box.sizes, box.outline.walk.source.element.size
+    in_run = [k for k, pitch in staging.pitches.items() if not staging.gaps or pitch < staging.gaps[0][0]]
+    starts = [axis.source for k, axis in enumerate(walk.axes) if k not in in_run]
+    starts += [walk.axes[k].source * sizes[k] for k in in_run if sizes[k] < walk.axes[k].size]
+    loaded = Runs.of(walk.source, staging.run, starts)
+    runs = prod(steps for k, steps in staging.sizes.items() if k not in in_run)
+    requests = loaded.length / (32 * box.capacity.source_vector * size)
+    fetched, _ = source_runs(walk, {walk.axes[k]: steps for k, steps in sizes.items()})
+    if staging.gaps and fetched.length <= loaded.length:
+        # The gap on the stage is one in the source too, and its padding is loaded with the run before it.
+        fetched = Runs(fetched.length + (staging.gaps[0][0] - staging.run) * size, fetched.alignment)
+    return runs * loaded.touched(LINE_BYTES, requests, 4), fetched.waste
+
+
+def _stores(box: Box) -> tuple[float, float]:
+    """A block's wavefronts, and its waste. A piece is what one repeat has of a row."""
+    outline, vector, (words, _) = box.outline, box.capacity.target_vector, box.sheet
+    rows, size = outline.row_unit * box.height, outline.walk.target.element.size
+    row_bytes = outline.run_unit * box.length * size
+    piece, pieces = Runs(row_bytes, gcd(outline.written.alignment, row_bytes if box.is_cut else 0)), rows
+    if box.along_run:
+        piece, pieces = Runs(row_bytes / box.repeats, gcd(piece.alignment, words * vector * size)), rows * box.repeats
+    # A warp's store ends wherever its 32 words do, which may be in the middle of a piece.
+    splits, split_alignment = (words - gcd(words, 32)) / 32, gcd(words, 32) * vector * size
+    # Each end of a row has items outside its whole words, unless it happens to be aligned.
+    edges = 2 * rows * (1 - 1 / vector) / ceil_div(outline.along.size, box.length) if box.has_edges else 0
+    wavefronts = pieces * piece.touched(LINE_BYTES, splits, split_alignment) + edges * (1 + vector / 2)
+    sectors = pieces * piece.touched(SECTOR_BYTES, splits, split_alignment) + edges
+    return wavefronts, sectors * SECTOR_BYTES / (rows * row_bytes)
+
+
+def _tuned(estimate: Estimate) -> Iterator[Estimate]:
+    """With the padding that suits the banks best; and with the best twist too, which may cost more than it saves."""
+    box, staging, vector = estimate.box, estimate.box.staged(), estimate.box.capacity.target_vector
+    conflicts = _conflicts(box, staging)
+    for padding in (0, 2) if staging.gaps and conflicts > 1 else ():
+        padded = box._replace(padding=padding)
+        other = padded.staged()
+        if other.length <= box.capacity.stage and (fewer := _conflicts(padded, other, conflicts)) < conflicts:
+            box, staging, conflicts = padded, other, fewer
+    if box is not estimate.box:
+        estimate = _close(box, staging)
+    yield estimate._replace(conflicts=conflicts)
+    for twist in sorted({vector // 2, vector - 1}) if box.capacity.twisted and conflicts > 1.5 else ():
+        twisted = box._replace(twist=twist)
+        if (fewer := _conflicts(twisted, staging, conflicts)) < conflicts:
+            conflicts = fewer
+            yield estimate._replace(box=twisted, conflicts=conflicts)
+
+
+def _conflicts(box: Box, staging: Staging, to_beat: float = inf) -> float:
+    """The wavefronts of a gather, on average over four warps, each at another item of its words.
+
+    It is infinite if the first two warps show that it is unlikely to beat the given figure.
+    """
+    (words, rows), vector, twist = box.sheet, box.capacity.target_vector, box.twist
+    run, across, total = box.on_stage(staging, box.outline.run), box.on_stage(staging, box.outline.rows), 0
+    for nth in range(4):
+        first = words * rows * nth // 128 * 32
+        threads = range(first, min(first + 32, words * rows))
+        items = [thread % words * vector + (nth + (thread * vector >> 5 & twist)) % vector for thread in threads]
+        picks = map(add, source_offsets(items, run), source_offsets([thread // words for thread in threads], across))
+        total += costs.gather_wavefronts(picks, box.outline.walk.source.element.size)
+        if nth == 1 and total >= 2 * to_beat:
+            return inf
+    return total / 4

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import triton
 import triton.language as tl
@@ -25,7 +25,7 @@ from tritensor.kernels.lib.items import advance, load_items, within
 from tritensor.kernels.lib.order import Order, order_for, reordered
 from tritensor.kernels.lib.registers import columns_of, interleave, joined
 from tritensor.kernels.lib.tracks import follow, step
-from tritensor.kernels.patterns.box_search import Box, Capacity, Used, best_box
+from tritensor.kernels.patterns.box_search import Capacity, Estimate, Used, best_box
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
 
 
@@ -66,7 +66,7 @@ class Sheet(NamedTuple):
     length: int  # of that move, in items or rows
     strides: Strides
     last: int  # the last repeat that lies on the stage
-    twist: int  # a mask; see `_words`
+    twist: int  # a mask; see `_gathered`
 
 
 class Rows(NamedTuple):
@@ -194,47 +194,73 @@ def _words(
     CONFIG: tl.constexpr,
     TARGET: tl.constexpr,
 ) -> tl.tuple:
-    """The piece that holds every whole aligned word of the box's target."""
+    """The piece that holds every whole aligned word of the box's target.
+
+    Locating a word takes divisions, so a thread does it only for its words on the sheet. Each repeat of a word is then
+    one addition further on, both on the stage and in the target. Values here are [repeats, sheet], or broadcast to it.
+    """
     write, items_left, rows = box
-    sheet, staged, direct = geometry.sheet, geometry.staged, geometry.direct
+    sheet, direct = geometry.sheet, geometry.direct
     VECTOR: tl.constexpr = CONFIG.target_vector
     index = tl.arange(0, CONFIG.sheet)[None, :].to(rows.dtype)
+    repeat = tl.arange(0, CONFIG.repeats)[:, None].to(rows.dtype)
+
+    # `place` is a word's first item, counted along its row. A row's words begin at its first aligned address.
     row, word = divide(index, sheet.words)
     row_start = write + locate(row, direct.starts)[1]
     place = word * VECTOR + (0 - row_start & VECTOR - 1 if CONFIG.edge_rows else 0)
+    # A word must begin in this box, and end within the row. `room` is how far its repeats may go, in items or rows.
     end = tl.minimum(geometry.along.share, items_left - (VECTOR - 1))
     used = (row < tl.minimum(rows, sheet.rows)) & (place < end)
     room = tl.where(used, tl.where(sheet.along_run > 0, end - place, rows - row), 0)
+    compiled = (repeat < CONFIG.used.repeats) & (index < CONFIG.used.sheet)
+    inside = compiled & (repeat * sheet.length < room)
+    # A gather has no mask, so a thread with no word takes the box's first.
+    row, place = tl.where(used, row, 0), tl.where(used, place, 0)
+    bits = _gathered(stage, origin, index, repeat, row, place, geometry, CONFIG)
 
-    repeat = tl.arange(0, CONFIG.repeats)[:, None].to(rows.dtype)
-    needed = (repeat < CONFIG.used.repeats) & (index < CONFIG.used.sheet)
-    inside = needed & (repeat * sheet.length < room)
-    moved = tl.where(repeat <= sheet.last, repeat * sheet.strides.source, 0)
-    # Threads that are 32 items apart may meet in one bank, so each takes its word's items in another order.
+    # From here on each word is a row. With the repeats as an axis, Triton 3.6 would spread a warp's threads over them.
+    WIDTH: tl.constexpr = bits.shape[1]
+    word, repeat = _flat(whole_vectors(row_start + place, VECTOR), CONFIG), _flat(repeat, CONFIG)
+    item, inside, used = tl.arange(0, WIDTH)[None, :], _flat(inside, CONFIG), _flat(used, CONFIG)
+    pointers = advance(target.to(tl.pointer_type(bits.dtype)) if CONFIG.words else target, word, TARGET, WIDTH)
+    pointers = advance(pointers, repeat.to(tl.int64) * whole_vectors(sheet.strides.target, VECTOR), TARGET, WIDTH)
+    tracks = follow(tracks, _flat(row, CONFIG), used, direct.starts)
+    tracks = follow(tracks, _flat(place, CONFIG) + item, used, direct.items)
+    tracks = step(tracks, tl.where(inside, repeat, 0), sheet.strides.steps)
+    # Zeros in place of what is not `compiled` let the compiler drop its gathers.
+    return tl.where(inside if CONFIG.zeroed else _flat(compiled, CONFIG), bits, 0), pointers + item, inside, tracks
+
+
+@triton.jit
+def _gathered(
+    stage: tl.tensor,
+    origin: tl.tensor,
+    index: tl.tensor,
+    repeat: tl.tensor,
+    row: tl.tensor,
+    place: tl.tensor,
+    geometry: tl.tuple,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    """Each repeat of each word, as a row of items or as one whole word.
+
+    Threads that are 32 items apart may meet in one bank. So a thread with a twist of 1 gathers items 1, 2, 3, 0 of its
+    word, while another gathers 0, 1, 2, 3, and they are put back in order afterwards.
+    """
+    sheet, staged = geometry.sheet, geometry.staged
+    VECTOR: tl.constexpr = CONFIG.target_vector
     twist = (index * VECTOR >> 5) & sheet.twist if CONFIG.twisted else tl.zeros_like(index)
-    # A thread with no word gathers the box's first.
-    row, place, picks = tl.where(used, row, 0), tl.where(used, place, 0), ()
-    row_pick = origin + _staged_offset(row, staged.starts)
+    moved = tl.where(repeat <= sheet.last, repeat * sheet.strides.source, 0)
+    row_pick, picks = origin + _staged_offset(row, staged.starts), ()
     for k in tl.static_range(VECTOR):
         pick = row_pick + _staged_offset(place + (k + twist & VECTOR - 1), staged.items)
         picks += (_flat(pick + moved, CONFIG).to(tl.int32),)
     # Flat, because Triton would do a 2-D gather with one shuffle for every pair of items.
-    bits = tl.reshape(tl.gather(stage, tl.ravel(interleave(picks)), 0), [inside.numel, VECTOR])
+    bits = tl.reshape(tl.gather(stage, tl.ravel(interleave(picks)), 0), [CONFIG.repeats * CONFIG.sheet, VECTOR])
     if CONFIG.twisted:
         bits = _untwisted(columns_of(bits), _flat(twist, CONFIG), CONFIG.words)
-
-    # The pointer takes the type of what was gathered, which may be whole words.
-    body = target.to(tl.pointer_type(bits.dtype)) if CONFIG.words else target
-    WIDTH: tl.constexpr = bits.shape[1]
-    # From here on each word is a row. With the repeats as an axis, Triton 3.6 would spread a warp's threads over them.
-    word, repeat = _flat(whole_vectors(row_start + place, VECTOR), CONFIG), _flat(repeat, CONFIG)
-    pointers = advance(body, word, TARGET, WIDTH)
-    pointers = advance(pointers, repeat.to(tl.int64) * whole_vectors(sheet.strides.target, VECTOR), TARGET, WIDTH)
-    item, inside, used = tl.arange(0, WIDTH)[None, :], _flat(inside, CONFIG), _flat(used, CONFIG)
-    tracks = follow(tracks, _flat(row, CONFIG), used, direct.starts)
-    tracks = follow(tracks, _flat(place, CONFIG) + item, used, direct.items)
-    tracks = step(tracks, tl.where(inside, repeat, 0), sheet.strides.steps)
-    return tl.where(inside if CONFIG.zeroed else _flat(needed, CONFIG), bits, 0), pointers + item, inside, tracks
+    return bits
 
 
 @triton.jit
@@ -312,8 +338,6 @@ def _unpacked(words: tl.tensor, ITEMS: tl.constexpr, DTYPE: tl.constexpr) -> tl.
 
 
 _STAGE_BYTES = 16384
-# Axes up to this long tend to be a model's constants, such as its heads or a patch. Longer ones change between calls.
-_SHORT_AXIS = 300
 # Fewer repeats mean a larger sheet, which costs more to locate but fits more kinds of box.
 _REPEATS = (16, 8, 4)
 # For one thread, which keeps every item's place in a register.
@@ -327,29 +351,31 @@ class Boxes(Capacity, Pattern):
 
     aligned_source: bool  # the walk's lowest item starts a vector
     zeroed: bool  # the task looks at masked bits
-    trimmed: bool  # `fit` may lower `used` to what one walk needs
 
     def fit(self, problem: Problem) -> Schedule | None:
         walk = _halved(problem)
-        if not (
-            walk.axes[0].target == 1
-            and (_takes_words(problem) or not self.words)
-            and _may_load(walk, self.source_vector)
-            and (_lowest(walk).aligned_to(self.source_vector) or not self.aligned_source)
-        ):
+        loads = _may_load(walk, self.source_vector)
+        aligned = _lowest(walk).aligned_to(self.source_vector)
+        if not loads or (self.aligned_source and not aligned) or (self.words and not _takes_words(problem)):
             return None
-        trim = self.trimmed and problem.alone
-        if not (box := best_box(walk, self, problem.to_beat - trim * _price_of_trimming(walk), trim)):
-            return None
-        # For a task that takes items, even a twist of nothing costs instructions.
-        twisted = self.twisted and bool(box.twist or self.words or not problem.alone)
-        return _schedule(problem._replace(walk=walk), replace(self, twisted=twisted, used=box.used), box)
+        return _best_of(problem, [self])
 
 
-def configs(problem: Problem) -> Iterator[Boxes]:
+class _AnyBoxes(Pattern):
+    """Stands for all the configurations, since one search of them all is far quicker than one for each."""
+
+    def fit(self, problem: Problem) -> Schedule | None:
+        return _best_of(problem, list(capacities(problem)))
+
+
+def configs(problem: Problem) -> Iterator[Pattern]:
+    if problem.large and _halved(problem).item_bytes < 16:
+        yield _AnyBoxes()
+
+
+def capacities(problem: Problem) -> Iterator[Boxes]:
+    """From those that fit the most shapes to those that are compiled for one."""
     walk = _halved(problem)
-    if walk.item_bytes == 16 or not problem.large:
-        return
     # Wide offsets take two registers each, and so does an item whose terms are loaded for it alone.
     own_terms = isinstance(problem.task, Copy) and any(walk.axes[0].tracks)
     doublings = problem.block_doublings - own_terms - (problem.indexer.bits == 64)
@@ -361,14 +387,16 @@ def configs(problem: Problem) -> Iterator[Boxes]:
     wide_read = 8 if walk.item_bytes == 1 else read
     stages = [(stage, read), *[(2 * stage, wide_read)] * (word > 1 and not doublings and _may_load(walk, wide_read))]
 
+    lowest, takes_words, zeroed = _lowest(walk), _takes_words(problem), not isinstance(problem.task, Copy)
+
     def sized(stages: list[tuple[int, int]], vector: int, edges: bool, trimmed: bool) -> Iterator[Boxes]:
         for most_repeats, (items, read) in product(_REPEATS, stages):
             repeats = min(most_repeats, items // vector // threads)
             used = Used(items, items // vector // repeats, repeats)
             edge_rows = 16 * repeats // vector if edges else 0
-            capacity = items, read, vector, repeats, edge_rows, vector > 1, vector > 1 and _takes_words(problem), used
+            capacity = items, read, vector, repeats, edge_rows, vector > 1, vector > 1 and takes_words, trimmed, used
             if used.sheet <= _MOST_SHEET_WORDS * threads:
-                yield Boxes(*capacity, _lowest(walk).aligned_to(read), not isinstance(problem.task, Copy), trimmed)
+                yield Boxes(*capacity, lowest.aligned_to(read), zeroed)
 
     yield from sized(stages, word, word > 1, False)
     if word > 1:
@@ -376,12 +404,6 @@ def configs(problem: Problem) -> Iterator[Boxes]:
     if problem.alone:
         yield from sized(stages, word, False, True)
         yield from sized(stages, word, True, True) if word > 1 else ()
-
-
-def _price_of_trimming(walk: Walk) -> float:
-    """The strain that it must save. Each trimmed size is a compilation, so it is dear where shapes may vary."""
-    long = [axis.size > _SHORT_AXIS for axis in walk.axes]
-    return 0.2 if long[0] or sum(long) > 1 else 0.02
 
 
 def _takes_words(problem: Problem) -> bool:
@@ -408,14 +430,24 @@ def _halved(problem: Problem) -> Walk:
     return halves.along([Axis(2, 1, 1), *(axis.stepped(2, axis.size) for axis in walk.axes)])
 
 
-def _schedule(problem: Problem, config: Boxes, box: Box) -> Schedule | None:
-    walk, indexer, axes, staging = box.walk, problem.indexer, box.walk.axes, box.staging
+def _best_of(problem: Problem, choices: list[Boxes]) -> Schedule | None:
+    halved = problem._replace(walk=_halved(problem))
+    found = best_box(halved, choices)
+    return _schedule(halved, *found) if found else None
+
+
+def _schedule(problem: Problem, estimate: Estimate, capacity: Capacity) -> Schedule | None:
+    box, staging, walk, indexer = estimate.box, estimate.box.staged(), problem.walk, problem.indexer
+    axes, run, rows, sizes = walk.axes, box.outline.run, box.outline.rows, box.sizes
+    # For a task that takes items, even a twist of nothing costs instructions.
+    twisted = capacity.twisted and bool(box.twist or capacity.words or not problem.alone)
+    config = cast(Boxes, replace(capacity, twisted=twisted, used=estimate.used(capacity)))
 
     def cut(places: list[int]) -> Cut:
-        count = box.boxes_along(places[-1]) if places else 1
-        between = axes[places[-1]].stepped(box.sizes[places[-1]], count) if count > 1 else axes[0].stepped(0, 1)
-        total = prod(axes[k].size for k in places)
-        return Cut(indexer.divisor(count), indexer.strides(between), box.count(places), total)
+        count = ceil_div(axes[places[-1]].size, sizes[places[-1]]) if places else 1
+        between = axes[places[-1]].stepped(sizes[places[-1]], count) if count > 1 else axes[0].stepped(0, 1)
+        share, total = prod(sizes[k] for k in places), prod(axes[k].size for k in places)
+        return Cut(indexer.divisor(count), indexer.strides(between), share, total)
 
     low, high = source_bounds(axes)
     box_low, box_high = source_bounds(axes[k]._replace(size=size) for k, size in staging.sizes.items())
@@ -432,32 +464,41 @@ def _schedule(problem: Problem, config: Boxes, box: Box) -> Schedule | None:
             for pitch, stride in staging.gaps[::-1]
         ),
     )
-    (words, rows, length), last = box.sheet, ceil_div(box.sizes[box.repeated], box.stride) - 1
-    repeat = indexer.strides(box.on_stage([box.repeated])[0].stepped(box.stride, 1))
+    words, sheet_rows = box.sheet
+    sheet = Sheet(
+        words=indexer.divisor(words),
+        rows=sheet_rows,
+        along_run=int(box.along_run),
+        length=words * config.target_vector if box.along_run else sheet_rows,
+        strides=indexer.strides(box.on_stage(staging, [box.repeated])[0].stepped(box.stride, 1)),
+        last=box.repeats - 1,
+        twist=box.twist,
+    )
     skip = walk.target.phase // walk.target.element.size % config.target_vector
     # Each rank is a compilation, but bytes cannot spare the instructions for an idle axis.
     least_rank = 1 if config.target_vector == 4 else 2
-    along, across = cut(box.run), cut(box.rows)
+    staged_run = _small(indexer, box.on_stage(staging, run)).padded(least_rank)
+    direct_run = indexer.locator([axes[k] for k in run]).padded(least_rank)
+    along, across, outer = cut(run), cut(rows), merged(axis for k, axis in enumerate(axes) if k not in sizes)
+    blocks = along.boxes.size * across.boxes.size * prod(axis.size for axis in outer)
     geometry = Geometry(
         along,
         across,
-        indexer.locator(merged(axis for k, axis in enumerate(axes) if k not in box.sizes)),
+        indexer.locator(outer),
         stage,
-        Sheet(indexer.divisor(words), rows, int(box.repeated == box.run[-1]), length, repeat, last, box.twist),
-        Rows(_small(indexer, box.on_stage(box.rows)), _small(indexer, box.on_stage(box.run)).padded(least_rank)),
-        Rows(
-            indexer.locator([axes[k] for k in box.rows]), indexer.locator([axes[k] for k in box.run]).padded(least_rank)
-        ),
+        sheet,
+        Rows(_small(indexer, box.on_stage(staging, rows)), staged_run),
+        Rows(indexer.locator([axes[k] for k in rows]), direct_run),
         skip,
-        order_for(problem, along.boxes.size, across.boxes.size, box.blocks),
+        order_for(problem, along.boxes.size, across.boxes.size, blocks),
     )
-    sizes = " x ".join(str(box.sizes[k]) for k in sorted(box.sizes, reverse=True))
+    shape = " x ".join(str(sizes[k]) for k in sorted(sizes, reverse=True))
     return problem.schedule(
         config,
-        f"boxes of {sizes} items are rearranged in shared memory",
+        f"boxes of {shape} items are rearranged in shared memory",
         geometry,
-        box.blocks,
-        box.strain,
+        blocks,
+        estimate.strain(capacity),
         source=_lowest(walk),
         target=walk.target.moved(-skip),
         vectors=(config.source_vector if config.aligned_source else 1, config.target_vector),

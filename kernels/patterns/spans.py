@@ -14,7 +14,7 @@ import triton.language as tl
 from tritensor._layout.formats import is_dense
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Axis, Walk, in_units, merged, source_bounds
-from tritensor.kernels.costs import LINE_BYTES, gather_wavefronts, source_offset, strain
+from tritensor.kernels.costs import LINE_BYTES, gather_wavefronts, source_offsets, strain
 from tritensor.kernels.lib.indices import Divisor, Locator, divide, locate
 from tritensor.kernels.lib.items import advance, load_items, within
 from tritensor.kernels.lib.tracks import follow
@@ -96,7 +96,7 @@ class Spans(Pattern):
         read = vector if self.staged else 1
         across = cut.split.stepped(cut.repeats, ceil_div(cut.split.size, cut.repeats))
         count, inner = across.size * prod(axis.size for axis in cut.outer), [*cut.whole, cut.split]
-        size, arrangement = walk.source.element.size, [source_offset(lane * vector, inner) for lane in range(32)]
+        size, arrangement = walk.source.element.size, source_offsets([lane * vector for lane in range(32)], inner)
         wavefronts = (gather_wavefronts(arrangement, size) / 32 + (2 * size + walk.pair_bytes) / LINE_BYTES) / cut.fill
         return problem.schedule(
             self,

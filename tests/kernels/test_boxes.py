@@ -15,7 +15,7 @@ from tests.kernels.test_regions import check_windows, images
 from tests.marks import matrix
 from tests.ptx import cliffs, sass
 from tritensor.kernels import patterns
-from tritensor.kernels.patterns import boxes, general
+from tritensor.kernels.patterns import box_search, boxes, general
 from tritensor.kernels.schedule import BLOCK_SIZES
 from tritensor.perf.random_layouts import random_layouts
 from tritensor.perf.workloads import select
@@ -97,7 +97,7 @@ def test_random_views_under_random_configurations(path, only_boxes, seed, monkey
     draw = random.Random(seed)
 
     def shuffled(problem):
-        configs = list(boxes.configs(problem))
+        configs = list(boxes.capacities(problem))
         return iter(draw.sample(configs, min(len(configs), 3)))
 
     monkeypatch.setattr(patterns, "PATTERNS", (shuffled, general.configs))
@@ -140,3 +140,12 @@ def test_random_layouts_are_seeded_and_stay_out_of_the_default_workloads():
 def test_200_shapes_compile_at_most_8_times(family, dtype):
     variants = {each for k in range(200) for each in variants_of(tt.contiguous, family(k, dtype))}
     assert len(variants) <= 8
+
+
+def test_the_search_looks_closely_at_few_boxes(monkeypatch):
+    """No box is good enough for this layout, so only its limits end the search."""
+    looks, conflicts = [], box_search._conflicts
+    monkeypatch.setattr(box_search, "_conflicts", lambda box, *rest: looks.append(box) or conflicts(box, *rest))
+    x = tt.empty((9276, 77, 56), dtype="bfloat16").mT
+    ((_, schedule),) = scheduled_of(tt.copy, x, dtype="float8_e4m3fn", memory_format="contiguous")
+    assert (schedule.pattern, 5 < len(looks) <= 40) == ("boxes", True)

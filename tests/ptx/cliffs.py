@@ -52,7 +52,8 @@ class Usage(NamedTuple):
             "L1": self.l1 > _MOST_L1,
             "issue": self.issue > (_MOST_ISSUE if self.sent else _MOST_ISSUE_COMPARING),
             "L2": max(self.fetched, self.sent) > _MOST_L2,
-            "latency": self.in_flight < _LEAST_IN_FLIGHT,
+            # A small call has too few bytes to fill the card, whatever its kernel.
+            "latency": self.in_flight < _LEAST_IN_FLIGHT and not self.small,
         }
         return [name for name, holds in over.items() if holds]
 
