@@ -93,6 +93,7 @@ class Report:
 class Recorder(DryExecutor):
     def __init__(self, target: GPUTarget, gpu: int | None = None) -> None:
         """Given the index of a GPU, plans get the settings that were tuned for it."""
+        super().__init__()
         self._target, self._gpu = target, gpu
         self.report = Report(target_name(target), [])
 
