@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,7 +32,7 @@ class Script(NamedTuple):
     module: bool
 
     def start(
-        self, watcher: type[bootstrap.Watcher], options: dict[str, object], *, reports_on_sigterm: bool = False
+        self, watcher: type[bootstrap.Watcher], options: Mapping[str, object], *, reports_on_sigterm: bool = False
     ) -> NoReturn:
         """Runs it in a fresh interpreter, beside a watcher that is made there from the options.
 
@@ -63,6 +63,12 @@ def find_script(script: str, arguments: Sequence[str], module: bool) -> Script:
     elif not os.path.exists(script):
         raise click.UsageError(f"there is no file {script!r}; give a Python script, or -m and a module")
     return Script(script, arguments, module)
+
+
+def rank_in_job() -> int:
+    """As torchrun and its like give it."""
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else 0
 
 
 def _interpreter_options() -> list[str]:

@@ -10,7 +10,7 @@ from tritensor._files import is_stream
 from tritensor.perf.recording.own_moves import watching_own_calls
 from tritensor.perf.recording.recording import DEFAULT_MIN_BYTES, Recording
 from tritensor.perf.recording.tally import Tally
-from tritensor.perf.scripts import SCRIPT_SETTINGS, find_script, takes_a_script
+from tritensor.perf.scripts import SCRIPT_SETTINGS, find_script, rank_in_job, takes_a_script
 from tritensor.perf.terminal import FILE, as_bytes, check_outputs, plain_errors, show, tables_beside
 
 
@@ -29,7 +29,7 @@ def record_script(output: Path | None, min_bytes: int, module: bool, script: str
 
     The list is made even if SCRIPT raises or is interrupted, and the exit status is its own.
     """
-    found, rank = find_script(script, arguments, module), _rank()
+    found, rank = find_script(script, arguments, module), rank_in_job()
     if output and rank and not is_stream(output):
         output = output.with_stem(f"{output.stem}.rank{rank}")
     with plain_errors():
@@ -78,9 +78,3 @@ class Recorder:
             click.echo(f"Error: could not write {self._output}: {error}", err=True)
             return False
         return True
-
-
-def _rank() -> int:
-    """As torchrun and its like give it."""
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else 0

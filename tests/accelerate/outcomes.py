@@ -37,7 +37,7 @@ def outcome(call):
 def taken_from(call, device="cpu", min_bytes=0):
     """Asserts that nothing changes, and gives the calls that were taken. `call` must make anew what it writes to."""
     expected = outcome(call)
-    with tt.accelerate(device=device, min_bytes=min_bytes) as run:
+    with tt.accelerate(device=device, min_bytes=min_bytes, race=False) as run:
         found = outcome(call)
     assert tree_map(visible, found) == tree_map(visible, expected)
     return dict(run.taken)

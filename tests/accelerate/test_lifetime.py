@@ -5,12 +5,16 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
 
 import tritensor as tt
 from tests.accelerate.outcomes import noise, taken_from
+from tests.accelerate.processes import python
+from tritensor import perf
 from tritensor._accelerate.choices import why_not
 from tritensor._numpy.executor import NumpyExecutor
 
@@ -64,7 +68,12 @@ def test_the_gpus_run_leaves_host_tensors_alone(device):
 
 @pytest.mark.parametrize(
     ("options", "error"),
-    [({"device": "tpu"}, ValueError), ({"min_bytes": -1}, ValueError), ({"min_bytes": "1MB"}, TypeError)],
+    [
+        ({"device": "tpu"}, ValueError),
+        ({"min_bytes": -1}, ValueError),
+        ({"min_bytes": "1MB"}, TypeError),
+        ({"race": "no"}, TypeError),
+    ],
 )
 def test_bad_options(options, error):
     before = kernels()
@@ -112,6 +121,88 @@ def test_every_thread_is_counted_while_others_start_and_stop():
             tt.accelerate(device="cpu").stop()
         done.set()
     assert run.taken["copy_"] == sum(worker.result() for worker in workers)
+
+
+STRESS = """
+import sys, threading, time, torch, tritensor as tt
+x, end = torch.arange(600.0).view(20, 30), time.monotonic() + 3
+def work():
+    while time.monotonic() < end:
+        assert x.T.contiguous().flip(0)[26, 2] == 63
+sys.setswitchinterval(1e-4)
+threads = [threading.Thread(target=work) for _ in range(2)]
+for thread in threads:
+    thread.start()
+while time.monotonic() < end:
+    tt.accelerate(device="cpu").stop()
+"""
+
+
+@pytest.mark.exhaustive
+def test_entering_and_leaving_while_threads_copy(tmp_path):
+    result = python(tmp_path, "-c", STRESS)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_kernel_that_a_live_thread_has_called_stays_until_that_thread_is_gone():
+    before = kernels()
+    with ThreadPoolExecutor(1) as pool:
+        with tt.accelerate(device="cpu", min_bytes=0) as run:
+            pool.submit(X.flip, 0).result()
+        assert (pool.submit(X.flip, 0).result()[0, 0], run.taken, kernels() == before) == (570, {"flip": 1}, False)
+    tt.accelerate(device="cpu").stop()
+    assert kernels() == before
+
+
+class OtherLibrary:
+    """Puts a kernel that counts its calls in front of whichever is there."""
+
+    def __init__(self, op):
+        self.calls, self._library = 0, torch.library.Library("aten", "IMPL")
+        self._below = torch.library.get_kernel(f"aten::{op}", "CPU")
+        self._library.impl(op, self._kernel, "CPU", with_keyset=True, allow_override=True)
+
+    def _kernel(self, keys, *arguments):
+        self.calls += 1
+        return self._below.call_boxed(keys, *arguments)
+
+    def remove(self):
+        self._library._destroy()
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+@pytest.mark.parametrize("ours", [partial(tt.accelerate, device="cpu"), perf.record])
+@pytest.mark.parametrize("order", ["TOto", "TOot", "OTto", "OTot"])
+@pytest.mark.parametrize(
+    ("op", "call"), [("copy_", lambda: X.T.contiguous()[0, 19]), ("flip", lambda: X.flip(0)[0, 0])]
+)
+def test_another_librarys_kernel_may_come_and_go(op, call, order, ours):
+    """Theirs and Ours start at a capital, and stop at a small letter."""
+    before, stack, theirs = kernels(), ExitStack(), None
+    for event in order:
+        if event == "T":
+            theirs = OtherLibrary(op)
+        elif event == "t":
+            theirs = theirs.remove()
+        elif event == "O":
+            stack.enter_context(ours())
+        else:
+            stack.close()
+        calls = theirs.calls if theirs else None
+        assert call() == 570
+        assert not theirs or theirs.calls == calls + 1
+    tt.accelerate(device="cpu").stop()
+    assert kernels() == before
+
+
+def test_starting_again_does_not_repeat_the_scripts_warnings():
+    tt.accelerate(device="cpu").stop()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            with tt.accelerate(device="cpu"):
+                warnings.warn("once", stacklevel=1)
+    assert len(caught) == 1
 
 
 def test_a_copy_that_falls_through_lets_other_threads_run():

@@ -24,6 +24,11 @@ def overlapping(x, target, source):
     return x
 
 
+def stays_lazy(x):
+    lazy = torch._lazy_clone(x.clone())
+    return lazy.flip(0), lazy.mT.contiguous(), torch.cat([lazy.mT, lazy.mT]), torch._C._is_cow_tensor(lazy)
+
+
 TAKEN = {
     "contiguous": ("copy_", lambda x: x.mT.contiguous()),
     "reshape": ("copy_", lambda x: x.transpose(1, 2).reshape(4, -1)),
@@ -40,7 +45,7 @@ TAKEN = {
     "roll of channels_last": ("roll", lambda x: x.permute(0, 3, 1, 2).roll((1, 2), (2, 1))),
     "roll of channels_last by nothing": ("roll", lambda x: x.permute(0, 3, 1, 2).roll((1, 0), (2, 3))),
     "cat": ("cat", lambda x: torch.cat([x, x[:, :, 1:], x[:1].expand(4, 6, 5, 8)], -2)),
-    "cat of channels_last": ("cat", lambda x: torch.cat([x.permute(0, 3, 1, 2)] * 2, 1)),
+    "cat of channels_last": ("cat", lambda x: torch.cat([x.view(4, 6, 8, 5).permute(0, 3, 1, 2)] * 2, 1)),
     "stack": ("cat", lambda x: torch.stack([x.mT, x.mT], 2)),
     "equal": ("equal", lambda x: torch.equal(x[:2], x[2:])),
 }
@@ -57,6 +62,14 @@ LEFT = {
     "equal to itself, with a NaN": lambda x: torch.equal(*[x.new_full((9, 9), torch.nan).mT] * 2),
     "equal of other shapes": lambda x: torch.equal(x, x.clone()[1:]),
     "empty": lambda x: (x[:0].mT.contiguous(), x[:0].flip(1), x[:0].roll(1, 1), torch.cat([x[:0], x[:0]])),
+    "one part": lambda x: torch.cat([x.mT]),
+    "a contiguous, aligned join": lambda x: (
+        torch.cat([x, x.new_zeros(4, 6, 1, 8)], 2),
+        torch.stack([x[0], x[1]]),
+        torch.cat([x.permute(0, 3, 1, 2)] * 2, 1),
+    ),
+    "a flip that changes nothing": lambda x: (x.flip(()), x[:1].flip(0), x[:, :1].expand(4, 3, 5, 8).flip(-3)),
+    "a lazy clone": stays_lazy,
     "many parts": lambda x: torch.cat([x.mT] * 9),
     "a source of more dims": lambda x: x.clone()[0].mT.copy_(x[:1].mT.clone()),
     "shapes that do not broadcast": lambda x: x.clone().mT.copy_(x),

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -15,6 +16,9 @@ from tests.executors import test_null_gpu as null
 from tests.executors.test_null_gpu import in_own_process
 from tests.helpers import plans_of
 from tests.marks import matrix
+from tritensor._accelerate.calls import CALLS
+from tritensor._accelerate.overrides import Override
+from tritensor._accelerate.steps import StepComparison
 from tritensor._triton import gpu, tuning, tuning_file
 from tritensor._triton.tuned import Tuned
 
@@ -72,7 +76,7 @@ def nothing_is_compiled_during_a_capture():
 def only_the_chosen_gpu():
     source, target = torch.arange(24.0).view(4, 6).T, torch.zeros(6, 4)
     null.gpus.launches.clear()
-    with tt.accelerate(device="cuda:1", min_bytes=0) as run:
+    with tt.accelerate(device="cuda:1", min_bytes=0, race=False) as run:
         assert [is_taken(target, source, index) for index in (0, 1)] == [False, True]
     assert not is_taken(target, source, 1)
     assert (target.tolist(), run.taken, null.gpus.launches) == (source.tolist(), {"copy_": 1}, [(1, 1, 101)])
@@ -84,10 +88,80 @@ def a_pattern_that_lost_stays_with_torch_on_that_card():
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, TRITENSOR_TUNING_FILE=f"{folder}/tuning.json"):
         tuning_file.add(tuning.tuning_path(), {tuning.key_of(pattern, 0): Tuned(lost_to_torch=True)})
         gpu.forget_launches()
-        with tt.accelerate():
+        with tt.accelerate(min_bytes=0, race=False):
             assert [is_taken(target, source, index) for index in (0, 1)] == [False, True]
     gpu.forget_launches()
     assert target.equal(source)
+
+
+class Card:
+    """GPU 1, on which each side of a copy takes some time on the host, and then some on the stream."""
+
+    def __init__(self, streams, torchs, ours):
+        self.stream, self.sides, self._costs = streams[1], "", {"T": torchs, "O": ours}
+        self._source, self._target = on_gpu(torch.arange(24.0).view(4, 6).T, 1), on_gpu(torch.zeros(6, 4), 1)
+
+    def spend(self, side):
+        host, device = self._costs[side]
+        self.sides += side
+        self.stream.host_time += host
+        self.stream.enqueue(device)
+
+    def step(self, work_before=0.0):
+        self.stream.enqueue(work_before)
+        torch.ops.aten.copy_(self._target, self._source)
+
+
+@contextmanager
+def racing(torchs, ours):
+    copy_ = CALLS["copy_"]
+    with null.gpus.timed_streams() as streams, null.gpus._on(1):
+        card = Card(streams, torchs, ours)
+        torchs_kernel = Override({"copy_": lambda below: lambda keys, x, y: card.spend("T") or x}, ["CUDA"])
+        with patch.dict(CALLS, copy_=lambda *call: card.spend("O") or copy_(*call)), tt.accelerate(min_bytes=0) as run:
+            yield card, run
+        torchs_kernel.stop()
+    assert streams[0].events == 0
+
+
+def events_time_the_race():
+    """Our kernel is the faster, and our launch the slower."""
+    for work_before, keeper in (100.0, "O"), (0.0, "T"):
+        with racing(torchs=(5, 10), ours=(20, 4)) as (card, run):
+            for _ in range(30):
+                card.step(work_before)
+                card.stream.catch_up()
+        assert card.sides[14:] == keeper * 16
+        # Behind other work the launch is hidden. On an idle GPU it counts.
+        assert run.saved == pytest.approx(run.taken["copy_"] * (10 - 4 if work_before else 15 - 24))
+
+    # A host that runs far ahead gets no times, and does not wait for them.
+    with racing(torchs=(0, 10), ours=(0, 4)) as (card, run):
+        for _ in range(30):
+            card.step(100)
+        assert (card.sides[12:], card.stream.events, run.saved, "undecided" in str(run)) == ("T" * 18, 24, 0, True)
+        card.stream.catch_up()
+
+        card.stream.capturing = True
+        card.step()
+        assert (card.sides[-1], run.saved) == ("T", 0)
+        card.stream.capturing = False
+        card.step()
+        card.stream.capturing = True
+        card.step()
+        assert (card.sides[-2:], card.stream.events) == ("OO", 24)
+
+
+def events_time_whole_steps():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    with racing(torchs=(0, 10), ours=(0, 4)) as (card, run):
+        comparison = StepComparison(run._run)
+        for step in range(44):
+            card.step(50)
+            optimizer.step()
+            if step % 2:
+                card.stream.catch_up()
+        assert "60.00 s without tritensor and 54.00 s with it" in comparison.finish()
 
 
 @pytest.mark.parametrize(
@@ -103,7 +177,15 @@ def test_host_tensors(in_own_process, scenario):
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a torch that was built for CUDA")
 @pytest.mark.parametrize(
     "scenario",
-    matrix([only_the_chosen_gpu, a_pattern_that_lost_stays_with_torch_on_that_card], quick=[only_the_chosen_gpu]),
+    matrix(
+        [
+            only_the_chosen_gpu,
+            events_time_the_race,
+            events_time_whole_steps,
+            a_pattern_that_lost_stays_with_torch_on_that_card,
+        ],
+        quick=[only_the_chosen_gpu, events_time_the_race],
+    ),
 )
 def test_in_front_of_torchs_cuda_kernel(in_own_process, scenario):
     in_own_process(scenario)

@@ -20,11 +20,11 @@ from tritensor import perf
 class Shuffle(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.last = torch.nn.Linear(6, 8), torch.nn.Linear(16, 2)
+        self.first, self.last = torch.nn.Linear(6, 8), torch.nn.Linear(15, 2)
 
     def forward(self, x):
         hidden = self.first(x).roll(2, 1).transpose(0, 1).contiguous()
-        return self.last(torch.cat([hidden, hidden.flip(0).tanh()], 2)[1:]).square().mean()
+        return self.last(torch.cat([hidden, hidden.flip(0).tanh()[..., 1:]], 2)[1:]).square().mean()
 
 
 def step(device, wrap=lambda model: model, context=nullcontext):
@@ -122,7 +122,7 @@ def traced(x):
         lambda x: torch.func.jacfwd(torch.func.grad(lambda v: (v.roll(1, 0) * v.flip(1)).sum()))(x),
         lambda x: torch.func.functionalize(lambda v: v.clone().T.copy_(v.view(6, 4)).flip(0))(x),
         lambda x: (type(x.as_subclass(Tagged).flip(0)), x.flip(0)),
-        lambda x: (x.to_sparse().clone().to_dense(), torch.cat([x, x])),
+        lambda x: (x.to_sparse().clone().to_dense(), torch.cat([x.T, x.T])),
     ],
 )
 def test_what_sits_above_the_kernels_sees_no_change(device, call):
@@ -181,7 +181,7 @@ def test_most_of_a_transformers_strided_bytes_are_taken(model):
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_what_was_taken():
     x, graph = torch.rand(512, 768, device="cuda"), torch.cuda.CUDAGraph()
-    with tt.accelerate(min_bytes=0) as run:
+    with tt.accelerate(min_bytes=0, race=False) as run:
         x.T.contiguous()
         with torch.cuda.graph(graph):
             y = x.T.contiguous()
@@ -193,7 +193,7 @@ def test_a_cuda_graph_replays_what_was_taken():
 @pytest.mark.gpu
 def test_work_stays_in_order_on_a_side_stream():
     x = torch.zeros(2048, 2048, device="cuda")
-    with tt.accelerate() as run:
+    with tt.accelerate(min_bytes=0, race=False) as run:
         x.flip(0)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -48,6 +48,42 @@ class LaunchConfig(ctypes.Structure):
 HANDLER = ctypes.CFUNCTYPE(None, ctypes.POINTER(LaunchConfig), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
 
 
+class NullStream:
+    """A GPU's queue, in seconds that only the test moves. Work starts once it is launched and the queue is empty."""
+
+    def __init__(self):
+        self.host_time = self.busy_until = 0.0
+        self.capturing, self.events = False, 0
+
+    def enqueue(self, seconds):
+        """Gives the time at which the work ends."""
+        self.busy_until = max(self.busy_until, self.host_time) + seconds
+        return self.busy_until
+
+    def catch_up(self):
+        self.host_time = max(self.host_time, self.busy_until)
+
+
+class NullEvent:
+    """Refuses what the driver refuses, and has no way to wait."""
+
+    def __init__(self, enable_timing=False):
+        self._is_timed = enable_timing
+
+    def record(self, stream):
+        assert not stream.capturing
+        self._stream, self._time = stream, stream.enqueue(0)
+        stream.events += 1
+
+    def query(self):
+        assert not self._stream.capturing
+        return self._time <= self._stream.host_time
+
+    def elapsed_time(self, end):
+        assert all(event._is_timed and event.query() for event in (self, end))
+        return (end._time - self._time) * 1000
+
+
 class NullGpus:
     def __init__(self, folder, execute=True):
         self.current, self.launches, self.loaded, self._variants = 0, [], [], {}
@@ -89,6 +125,19 @@ class NullGpus:
         """Sends host arrays to the launcher. CPU-only torch has no other way to give it a torch tensor."""
         with patch.object(gpu, "gpu_index", lambda device: 0), using(gpu.GpuExecutor()):
             yield
+
+    @contextlib.contextmanager
+    def timed_streams(self):
+        """Gives torch events, and a current stream on each GPU."""
+        streams = [NullStream(), NullStream()]
+        with patch.multiple(
+            torch.cuda,
+            Event=NullEvent,
+            current_stream=streams.__getitem__,
+            is_initialized=lambda: True,
+            is_current_stream_capturing=lambda: streams[self.current].capturing,
+        ):
+            yield streams
 
     def get_current_device(self):
         return self.current

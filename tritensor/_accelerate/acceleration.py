@@ -14,20 +14,26 @@ from tritensor._optional import require
 class Acceleration:
     """In force, for every thread of the process, until `stop` or the end of its `with` block."""
 
-    def __init__(self, device: str, min_bytes: int | None) -> None:
-        torch = require("torch")
-        from tritensor._accelerate import choices, takeover
+    def __init__(self, device: str, min_bytes: int | None, race: bool) -> None:
+        require("torch")
+        from tritensor._accelerate import takeover
+        from tritensor._accelerate.run import Run
 
-        self._run = takeover.Run(torch.device(device), choices.DEFAULT_MIN_BYTES if min_bytes is None else min_bytes)
+        self._run = Run(device, min_bytes, race)
         self._stop = partial(takeover.stop, self._run)
         takeover.start(self._run)
         # A thread of torch's that entered Python during its shutdown would never come back.
-        atexit.register(self._stop)
+        atexit.register(self._stop, even_if_shared=True)
 
     @property
     def taken(self) -> Mapping[str, int]:
         """The calls taken so far, by torch's name for the op, such as "copy_". Any other name gives 0."""
         return MappingProxyType(self._run.taken)
+
+    @property
+    def saved(self) -> float | None:
+        """Seconds, by the times measured in the races, and net of those that were lost. None with `race=False`."""
+        return self._run.saved()
 
     def stop(self) -> None:
         """Gives torch its own kernels back. A second call does nothing."""
@@ -40,15 +46,19 @@ class Acceleration:
     def __exit__(self, *error: object) -> None:
         self.stop()
 
+    def __str__(self) -> str:
+        return self._run.account()
+
     def __repr__(self) -> str:
         return f"Acceleration(taken={dict(self.taken)})"
 
 
-def accelerate(*, device: object = "cuda", min_bytes: int | None = None) -> Acceleration:
+def accelerate(*, device: object = "cuda", min_bytes: int | None = None, race: bool | None = None) -> Acceleration:
     """Sends torch's own strided copies, flips, rolls, joins and `equal` to tritensor, wherever they are made.
 
     Results keep torch's very bits and strides. Any other call stays with torch, as does one that reads and writes less
-    than `min_bytes` (by default 8 MiB). `device="cpu"` makes the same choices for host tensors, for testing.
+    than `min_bytes` (by default 8 MiB). With `race`, the first few calls of each kind are timed on both sides, and the
+    faster keeps the kind. It is on by default for GPUs. `device="cpu"` takes host tensors, for testing.
 
     >>> import torch, tritensor as tt
     >>> with tt.accelerate(device="cpu", min_bytes=0) as run:
@@ -60,7 +70,9 @@ def accelerate(*, device: object = "cuda", min_bytes: int | None = None) -> Acce
     name = device_name(device)
     if min_bytes is not None and (min_bytes := as_int(min_bytes, "min_bytes")) < 0:
         raise ValueError(f"min_bytes is {min_bytes}; use 0 or more")
-    return Acceleration(name, min_bytes)
+    if race is not None and not isinstance(race, bool):
+        raise TypeError(f"race must be True, False or None, not {race!r}")
+    return Acceleration(name, min_bytes, name != "cpu" if race is None else race)
 
 
 def device_name(device: object) -> str:

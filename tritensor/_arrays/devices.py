@@ -10,8 +10,8 @@ from tritensor._plan.forms import CPU as CPU
 
 # Called just before the host waits for an answer from a GPU. A benchmark stops its clock of the device there.
 before_read_back: ContextVar[Callable[[], object]] = ContextVar("before_read_back", default=lambda: None)
-# Set while torch could do the work in our place. Nothing is then compiled during the capture of a CUDA graph.
-has_fallback = ContextVar("has_fallback", default=False)
+# Called before a kernel is compiled. `accelerate` keeps that time out of its races, and refuses it during a capture.
+before_compiling: ContextVar[Callable[[], object]] = ContextVar("before_compiling", default=lambda: None)
 
 
 class DuringCapture(RuntimeError):
@@ -39,9 +39,13 @@ def has_gpu() -> bool:
     return installed("torch") and bool(require("torch").cuda.is_available())
 
 
-def check_not_capturing() -> None:
+def is_capturing() -> bool:
     cuda = require("torch").cuda
-    if cuda.is_initialized() and cuda.is_current_stream_capturing():
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
+def check_not_capturing() -> None:
+    if is_capturing():
         raise DuringCapture("the current stream is capturing a CUDA graph")
 
 

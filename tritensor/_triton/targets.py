@@ -42,6 +42,5 @@ def compiled_for(variant: Variant, target: GPUTarget, device: str | None = None)
 @lru_cache(CACHE_SIZE)
 def _compiled(variant: Variant, target: GPUTarget, device: str | None) -> Any:
     """A compiled kernel binds itself to the device that first runs it, so each device has its own."""
-    if devices.has_fallback.get():
-        devices.check_not_capturing()
+    devices.before_compiling.get()()
     return compile_variant(variant, target)
