@@ -77,6 +77,7 @@ def test_a_step_is_one_round_of_the_optimizers_that_are_in_use(compare):
     assert "2.00 s without tritensor and 1.00 s with it" in verdict
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_optimizer_is_followed(compare):
     eager = optimizer()
     compiled = type("Compiled", (), {"step": staticmethod(torch.compile(lambda: eager.step(), backend="eager"))})

@@ -189,7 +189,7 @@ def test_another_librarys_kernel_may_come_and_go(op, call, order, ours):
         else:
             stack.close()
         calls = theirs.calls if theirs else None
-        assert call() == 570
+        assert call().item() == 570
         assert not theirs or theirs.calls == calls + 1
     tt.accelerate(device="cpu").stop()
     assert kernels() == before

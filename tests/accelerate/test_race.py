@@ -130,6 +130,7 @@ def test_new_lengths_at_every_step_settle(script, seed, ours, keeper):
     assert script.sides[20:] == keeper * 40
 
 
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_steps(script):
     script.torchs, script.ours, memory = times(1), times(2), torch.zeros(40_000)
 

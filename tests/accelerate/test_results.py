@@ -68,7 +68,7 @@ LEFT = {
         torch.stack([x[0], x[1]]),
         torch.cat([x.permute(0, 3, 1, 2)] * 2, 1),
     ),
-    "a flip that changes nothing": lambda x: (x.flip(()), x[:1].flip(0), x[:, :1].expand(4, 3, 5, 8).flip(-3)),
+    "a flip that changes nothing": lambda x: (x.flip(()), x[:1].flip(0), x[:, :, None].flip(-3)),
     "a lazy clone": stays_lazy,
     "many parts": lambda x: torch.cat([x.mT] * 9),
     "a source of more dims": lambda x: x.clone()[0].mT.copy_(x[:1].mT.clone()),

@@ -99,7 +99,8 @@ class Card:
 
     def __init__(self, streams, torchs, ours):
         self.stream, self.sides, self._costs = streams[1], "", {"T": torchs, "O": ours}
-        self._source, self._target = on_gpu(torch.arange(24.0).view(4, 6).T, 1), on_gpu(torch.zeros(6, 4), 1)
+        self._memory = torch.arange(24.0).view(4, 6).T, torch.zeros(6, 4)
+        self._source, self._target = (on_gpu(x, 1) for x in self._memory)
 
     def spend(self, side):
         host, device = self._costs[side]
@@ -156,10 +157,10 @@ def events_time_whole_steps():
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
     with racing(torchs=(0, 10), ours=(0, 4)) as (card, run):
         comparison = StepComparison(run._run)
-        for step in range(44):
+        for number in range(44):
             card.step(50)
             optimizer.step()
-            if step % 2:
+            if number % 2:
                 card.stream.catch_up()
         assert "60.00 s without tritensor and 54.00 s with it" in comparison.finish()
 
