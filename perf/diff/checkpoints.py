@@ -1,6 +1,7 @@
 """Opening a checkpoint, which is one file, an index of shards, or a folder."""
 
 import json
+import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -41,7 +42,7 @@ def open_checkpoint(path: Path, other: Path) -> tuple[Checkpoint, list[Path]]:
             is_top = not inside.parts
             is_shared = (other / inside).is_dir() and not any(name.startswith(".") for name in inside.parts)
             # An index further up may have its shards here.
-            if (is_top or is_shared) and (chosen := _chosen([file for file in files if file not in read])):
+            if (is_top or is_shared) and (chosen := _chosen([file for file in files if file not in read], is_top)):
                 with about(folder):
                     parts[inside] = _folder(chosen, is_top)
                 read.update(chosen, parts[inside].files)
@@ -77,6 +78,8 @@ def _checkpoint_files(folder: Path, above: list[Path]) -> Iterator[Path]:
 def _is_checkpoint_file(path: Path) -> bool:
     if path.suffix == ".distcp" and path.is_file() and not size_of(path):  # from a rank with nothing to save
         return False
+    if path.name == ".metadata":  # other programs use that name too
+        return any(path.parent.glob("*.distcp")) or head_of(path).startswith(pickle.PROTO)
     return any(map(path.match, _PATTERNS)) or _has_known_format(path)
 
 
@@ -92,11 +95,11 @@ def _by_folder(files: list[Path]) -> dict[Path, list[Path]]:
     return dict(sorted(folders.items()))
 
 
-def _chosen(files: list[Path]) -> list[Path]:
+def _chosen(files: list[Path], is_top: bool) -> list[Path]:
     files = [file for file in files if not file.name.startswith(".") or file.name in _METADATA]
     for patterns in _FOLDER_KINDS:
         chosen = [file for file in files if any(map(file.match, patterns))]
-        if "*.bin" in patterns:  # many other programs use that name too
+        if "*.bin" in patterns and not is_top:  # a model's exports, such as OpenVINO's, use that name too
             chosen = [file for file in chosen if file.suffix != ".bin" or _has_known_format(file)]
         if chosen:
             return chosen

@@ -85,7 +85,8 @@ def _print(text: str, stream: TextIO | None) -> None:
     if stream is None:
         raise OSError("cannot write the report: the output is closed")
     try:
-        print(text, file=stream, flush=True)
+        stream.write(f"{text}\n")
+        stream.flush()
     except OSError as error:
         # Otherwise Python would try again as it exits, and change the status.
         with suppress(OSError):

@@ -39,6 +39,7 @@ class Side(NamedTuple):
 class Diff(NamedTuple):
     actual: Side
     expected: Side
+    options: Options
     report: StateComparison
     ignored: list[str]
     ties: dict[str, str]  # from a name that one side lacks to the leaf that the other side stores it as
@@ -62,7 +63,7 @@ def compare_checkpoints(actual: Path, expected: Path, options: Options, progress
     ties = _ties(first, second, close) | _ties(second, first, close)
     report = report_of(matching, verdicts | dict.fromkeys(ties, Verdict(None)))
     matches = _matches(first, second, report, options.check_dtype, progress) if options.match_values else None
-    return Diff(first, second, report, ignored, ties, matches)
+    return Diff(first, second, options, report, ignored, ties, matches)
 
 
 def _paired(actual: Checkpoint, expected: Checkpoint, naming: Naming) -> tuple[Matching, list[str]]:

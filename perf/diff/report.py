@@ -2,8 +2,9 @@
 
 import json
 import math
+import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import itemgetter
@@ -25,7 +26,10 @@ from tritensor.perf.diff.values import Matches
 
 VERSION = 1
 
-_MOST_UNREAD, _MOST_TIES, _MOST_CANDIDATES = 50, 8, 2
+Row = tuple[str, str, str]
+
+_MOST_UNREAD, _MOST_TIES, _MOST_MATCHES, _MOST_CANDIDATES = 50, 8, 24, 2
+_INDEX = re.compile(r"\b\d+\b")
 # The matches that need a look come first.
 _HOWS = "reordered", "transposed", "same"
 
@@ -90,7 +94,7 @@ def _hints(diff: Diff) -> Iterator[str]:
         unpaired -= gained
         if hint:
             yield hint
-    if "dtype" in report.differences.values():
+    if diff.options.check_dtype and "dtype" in report.differences.values():
         yield "To compare the values of arrays whose dtypes differ, add --ignore-dtype"
     if not diff.matches and (unpaired > 0 or "shape" in report.differences.values() or _may_be_rearranged(report)):
         yield "To look for the same values under other names or in another order, add --match-values"
@@ -129,7 +133,22 @@ def _match_lines(matches: Matches, sought: int) -> list[str]:
     if sought > len(rows) or not rows:
         counts.append(f"{sought - len(rows):,} not found")
     summary = f"The values of expected, sought in actual: {', '.join(counts)}"
-    return [summary, "", short_table(("expected", "values", "actual"), rows)] if rows else [summary]
+    if not rows:
+        return [summary]
+    shown = _folded(rows) if len(rows) > _MOST_MATCHES else rows
+    return [summary, "", short_table(("expected", "values", "actual"), shown, _MOST_MATCHES)]
+
+
+def _folded(rows: list[Row]) -> list[Row]:
+    """One row for all the layers that match alike, so that one that does not stands out."""
+    groups = defaultdict(list)
+    for name, how, other in rows:
+        same_layer = _INDEX.findall(name) == _INDEX.findall(other)
+        groups[_INDEX.sub("", name), how, _INDEX.sub("", other), same_layer].append((name, how, other))
+    return [
+        (name, how, f"{other}, and {len(rest):,} more alike" if rest else other)
+        for (name, how, other), *rest in groups.values()
+    ]
 
 
 def _listed(items: Sequence[str], most: int) -> str:

@@ -190,7 +190,9 @@ def test_every_other_checkpoint_file_is_named():
         "b/openvino/openvino_model.bin": b"raw numbers",
     }
     make(others | {"a/model.safetensors": 1, "b/model.safetensors": 1})
-    make({"a/config.json": b"{}", "a/.git/lfs/objects/0": 1, "a/._model.safetensors": b"?"})
+    make(
+        {"a/config.json": b"{}", "a/.metadata": b"version: 1", "a/.git/lfs/objects/0": 1, "a/._model.safetensors": b"?"}
+    )
     for side in "ab":
         Path(side, "loop").symlink_to(".")
         Path(side, "up").symlink_to("..")

@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
-from tests.commands import output_of
+from benchmarks.diff_speed import measure
+from tests.commands import ROOT, output_of
 from tests.perf.diffing import diff, differences, leaves, refusal, save_distributed, weights
 from tritensor.perf.diff import files
 
@@ -73,6 +74,16 @@ def test_a_process_that_knows_nothing_of_dtensors(fsdp):
     script += "except SystemExit as end: print(end.code)"
     assert "holds a DTensor" in output_of(sys.executable, "-c", script, "diff", fsdp / "rank 0.pt", fsdp / "whole.pt")
     assert "0 of" in output_of(sys.executable, "-m", "tritensor", "diff", fsdp / "3 ranks", fsdp / "whole.pt")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_within_about_one_tensor():
+    save_distributed({"w": torch.zeros(1)}, "tiny")
+    save_distributed({str(k): torch.zeros(20_000_000) for k in range(4)}, "large")
+    program = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tritensor.perf.cli import main; main()"
+    tiny, large = (measure("-c", program, "diff", name, name)[1] for name in ("tiny", "large"))
+    assert large - tiny < 1.3 * 80
 
 
 def test_shards_beside_other_files():

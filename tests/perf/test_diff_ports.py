@@ -198,6 +198,13 @@ def test_a_leaf_with_several_candidates_gets_none():
     assert leaves(*sides, "--match-values")["b0"]["candidates"] == 3
 
 
+def test_layers_that_match_alike_share_a_row():
+    order = [1, 0, *range(2, 30)]
+    sides = saved({f"h.{k}.w1": X + order[k] for k in range(30)}, {f"layers.{k}.up": X + k for k in range(30)})
+    rows = [" ".join(line.split()) for line in diff(*sides, "--match-values").stdout.splitlines()[-2:]]
+    assert rows == ["layers.0.up same h.1.w1, and 1 more alike", "layers.2.up same h.2.w1, and 27 more alike"]
+
+
 def test_each_leaf_is_loaded_at_most_twice(monkeypatch):
     sides = saved(*({f"{side}{k}": X + k for k in range(40)} for side in "ab"))
     loads, load = Counter(), comparison.Side.load

@@ -108,14 +108,14 @@ def table(report: StateComparison, names: Iterable[str]) -> str:
     )
 
 
-def short_table(header: tuple[str, str, str], entries: Iterable[tuple[str, str, str]]) -> str:
-    """Of a name, a kind and a detail for each entry."""
+def short_table(header: tuple[str, str, str], entries: Iterable[tuple[str, str, str]], most: int = _MOST_ROWS) -> str:
+    """Each entry is a name, a kind and a detail. It shows the `most` that come first, of each kind."""
     met, rows = Counter[str](), [header]
     for name, kind, detail in entries:
         met[kind] += 1
-        if met[kind] <= _MOST_ROWS:
+        if met[kind] <= most:
             rows.append((printable(_shortened(name)), kind, printable(detail)))
-    rows += [(f"... and {count - _MOST_ROWS:,} more", kind, "") for kind, count in met.items() if count > _MOST_ROWS]
+    rows += [(f"... and {count - most:,} more", kind, "") for kind, count in met.items() if count > most]
 
     from rich.cells import cell_len, set_cell_size
 
