@@ -6,10 +6,11 @@ OUT ?= results
 # The commit that `make diff-kernels` compares the working tree with.
 BASE ?= HEAD
 PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
-# What Triton's version can change: each pattern under each task, the workloads, the cliffs and the launcher.
-# The long lists of shapes, dtypes and settings try the planner, so one Triton is enough for them.
-KERNEL_TESTS = tests/kernels tests/executors tests/ops tests/ptx -m every_triton -k "not (numpy or cuda or small- \
-	or test_on_every_path or test_every_pair_of_dtypes or test_a_swap_writes_each_byte_at_most_once)"
+# What Triton's version can change: each pattern under each task, the cliffs and the launcher.
+# The long lists of shapes, dtypes and settings try the planner, so the pinned Triton is enough for them.
+LEFT_OUT = numpy or cuda or small- or test_on_every_path or test_every_pair_of_dtypes or test_a_swap_writes \
+	or (test_workloads.py and test_a_reduction)
+KERNEL_TESTS = tests/kernels tests/executors tests/ops tests/ptx -m every_triton -k "not ($(LEFT_OUT))"
 
 .PHONY: bench test test-exhaustive cliffs diff-kernels lint test-oldest-triton test-newest-triton test-numpy-alone
 .PHONY: gpu rehearse-gpu
@@ -38,6 +39,8 @@ lint: .venv-test/ready
 # Each goes into a folder of its own, so that the environment keeps the Triton that torch pins.
 test-oldest-triton: TRITON = triton==3.6.0
 test-newest-triton: TRITON = triton
+# No torch brings the newest yet, so it is spared the built-in workloads.
+test-newest-triton: LEFT_OUT += or test_workloads.py or test_no_built_in_workload
 test-oldest-triton test-newest-triton: test-%: .venv-test/ready
 	rm -rf .venv-test/$*
 	.venv-test/bin/pip install --quiet --no-deps --target .venv-test/$* $(TRITON)
