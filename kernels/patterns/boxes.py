@@ -384,8 +384,11 @@ def capacities(problem: Problem) -> Iterator[Boxes]:
     read = 4 if walk.source.element.size < 4 and _may_load(walk, 4) else 1
     stage = min(max(stage, 4 * threads), _STAGE_BYTES // walk.item_bytes * problem.setting.warps // 4)
     # Narrow items leave so few instructions to spare that it can pay to spread the set-up over twice as many.
+    # A comparison has no registers for that, since it holds the target's items too.
     wide_read = 8 if walk.item_bytes == 1 else read
-    stages = [(stage, read), *[(2 * stage, wide_read)] * (word > 1 and not doublings and _may_load(walk, wide_read))]
+    stages = [(stage, read)]
+    if word > 1 and not doublings and _may_load(walk, wide_read) and isinstance(problem.task, Copy):
+        stages.append((2 * stage, wide_read))
 
     lowest, takes_words, zeroed = _lowest(walk), _takes_words(problem), not isinstance(problem.task, Copy)
 
