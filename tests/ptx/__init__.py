@@ -2,7 +2,7 @@
 
     parse, operations, floats     PTX text, and what each instruction computes
     registers, memory, machine    a grid of programs, with bounds, alignment and races checked
-    counters, sass                what a profiler would count
+    counters, sass                what a profiler would count, and a warp's trips to memory
     launches                      tritensor's launches, handed to the machine
     cliffs, diff                  the commands behind `make cliffs` and `make diff-kernels`
 

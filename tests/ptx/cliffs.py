@@ -114,7 +114,7 @@ def _counts(launch):
         "conflicts": totals["shared", "load", "conflicts"] + max(shared_stores - ideal_stores, 0),
         "shuffles": counters.ran("shfl"),
         "instructions": issued.total(),
-        "trips": sass.trips(launch.compiled.asm["cubin"], launch.machine.kernel, counters).max(1).sum(),
+        "trips": sass.trips(launch.compiled.asm["cubin"], launch.machine.kernel, counters).max(1).sum().item(),
     }
     counts = {what: count * launch.programs / len(programs) for what, count in counts.items()}
     # The programs that a multiprocessor holds at once make their trips side by side.

@@ -70,6 +70,18 @@ def first_only(x, y, n):
         tl.store(y + index, value)
 
 
+@triton.jit
+def hops(x, y, n, SIDE_BY_SIDE: tl.constexpr, IN_TURN: tl.constexpr):
+    """Follows several chains of indices. Only the first `n` threads take the last step."""
+    lane, total = tl.arange(0, 128), 0
+    for chain in tl.static_range(SIDE_BY_SIDE):
+        place = lane + 128 * chain
+        for _ in tl.static_range(IN_TURN):
+            place = tl.load(x + place) & 1023
+        total += place
+    tl.store(y + lane, tl.load(x + (total & 1023), lane < n, other=0))
+
+
 # Lane k stores to and loads from shared word k * STRIDE.
 BANKS = """.entry banks(.param .u64 x, .param .u64 y, .param .u32 n, .param .u64 a, .param .u64 b) .reqntid 32 {
 .reg .b32 %r<3>; mov.u32 %r0, %tid.x; mul.lo.s32 %r1, %r0, STRIDE; shl.b32 %r1, %r1, 2;
@@ -113,6 +125,22 @@ def test_vectors():
     np.testing.assert_array_equal(y, X[:1024] * 3 + 1)
     assert [counters.totals["global", "load", what] for what in ("requests", "sectors", "wavefronts")] == [8, 128, 32]
     assert counters.footprint("load") == counters.footprint("store") == (4096, 128)
+
+
+@pytest.mark.every_triton
+@pytest.mark.parametrize(("side_by_side", "in_turn"), [(1, 1), (4, 1), (1, 3)])
+def test_loads_share_a_trip_unless_one_needs_another(side_by_side, in_turn):
+    code = compiled(hops, SIDE_BY_SIDE=side_by_side, IN_TURN=in_turn)
+    machine = Machine(code.asm["ptx"], code.metadata.shared)
+    trips = sass.trips(code.asm["cubin"], machine.kernel, run(machine, X, 128, n=64)[1])
+    assert trips.tolist() == [[in_turn + 1, in_turn + 1, in_turn, in_turn]]
+
+
+def test_a_loop_makes_a_trip_each_time_round():
+    code, machine = compiled(total), machine_of(total)
+    # Of three blocks, the first program takes two.
+    trips = sass.trips(code.asm["cubin"], machine.kernel, run(machine, X, 1, n=384, grid=2)[1])
+    assert trips.tolist() == [[2] * 4, [1] * 4]
 
 
 def test_masks():
