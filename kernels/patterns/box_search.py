@@ -19,8 +19,8 @@ from tritensor.kernels.costs import LINE_BYTES, SECTOR_BYTES, Runs, source_offse
 from tritensor.kernels.schedule import Problem, ceil_div, power_of_two
 
 _SKETCHED, _SHRUNK, _TUNED = range(3)
-# The boxes that may be taken on from each of those steps: in all, and for one family of capacities.
-_MOST_REFINED = {_SKETCHED: (18, 6), _SHRUNK: (8, 3)}
+# The boxes that may be refined from each of those steps. These limits are what bounds the search's time.
+_MOST_IN_ALL, _MOST_IN_A_FAMILY = {_SKETCHED: 18, _SHRUNK: 8}, {_SKETCHED: 6, _SHRUNK: 3}
 # Gains in strain that are not worth refining a box, and not worth a less usual capacity.
 _NO_BETTER, _NEXT_CAPACITY = 0.03, 0.002
 # Axes up to this long tend to be a model's constants, such as its heads or a patch. Longer ones change between calls.
@@ -199,44 +199,54 @@ class Estimate(NamedTuple):
         return costs.strain(outline.walk, instructions / self.items, wavefronts / self.items, self.waste)
 
 
+class _Candidate(NamedTuple):
+    """They sort best first. All that are good enough tie on `rank`, so the most usual capacity wins among them."""
+
+    rank: float
+    place: int  # of the capacity that suits it best
+    score: float  # its strain there, with the price of that capacity
+    serial: int  # breaks ties
+    family: list[int]  # places of capacities
+    step: int
+    estimate: Estimate | None  # None stands for a whole family, which is sketched only when its turn comes
+
+
 def best_box(problem: Problem, capacities: Sequence[Capacity]) -> tuple[Estimate, Capacity] | None:
     """Under the first capacity that is good enough, or else the best of all. It must beat `problem.to_beat`."""
     long_axes = [axis.size > _SHORT_AXIS for axis in problem.walk.axes]
     # The strain that trimming must save. Each trimmed size is a compilation, so it is dear where shapes may vary.
     trimming = 0.2 if long_axes[0] or sum(long_axes) > 1 else 0.02
+    outlines = list(_outlines(problem.walk, max(each.stage for each in capacities)))
     families: dict[tuple[int, ...], list[int]] = {}
     for place, each in enumerate(capacities):
         families.setdefault((each.stage, each.source_vector, each.target_vector, each.repeats), []).append(place)
-    outlines = list(_outlines(problem.walk, max(each.stage for each in capacities)))
-    ties, refined = count(), Counter[object]()
-    # A family waits here with no estimate until its turn comes to be sketched.
-    queue: list[tuple[tuple[float, int, float], int, list[int], int, Estimate | None]] = [
-        ((problem.good_enough, family[0], 0), next(ties), family, _SKETCHED, None) for family in families.values()
-    ]
+    serials, refined, enough = count(), Counter[object](), problem.good_enough
+    queue = [_Candidate(enough, family[0], 0, next(serials), family, _SKETCHED, None) for family in families.values()]
 
     def offer(family: list[int], step: int, estimate: Estimate) -> None:
-        """At the best rank that it has under any capacity. All that are good enough rank by their capacity's place."""
-        best = (inf, 0, inf)
+        ranks, has_edges = [], estimate.box.has_edges
         for place in family:
             capacity = capacities[place]
-            if best[0] > problem.good_enough and (capacity.edge_rows or not estimate.box.has_edges):
-                score = estimate.strain(capacity) + trimming * capacity.trimmed + _NO_BETTER * (step < _TUNED)
-                first = problem.good_enough if score <= problem.good_enough else score + place * _NEXT_CAPACITY
-                best = min(best, (first, place, score))
-        if best[-1] < problem.to_beat:
-            heappush(queue, (best, next(ties), family, step, estimate))
+            # A trimmed kernel comes with edges and without, and just one of the two suits a box.
+            if capacity.trimmed and bool(capacity.edge_rows) != has_edges:
+                continue
+            score = estimate.strain(capacity) + trimming * capacity.trimmed + _NO_BETTER * (step < _TUNED)
+            if score < problem.to_beat:
+                ranks.append((enough if score <= enough else score + place * _NEXT_CAPACITY, place, score))
+                if score <= enough:
+                    break
+        if ranks:
+            heappush(queue, _Candidate(*min(ranks), next(serials), family, step, estimate))
 
     while queue:
-        (_, place, _), _, family, step, estimate = heappop(queue)
+        _, place, _, _, family, step, estimate = heappop(queue)
         if estimate is None:
-            usual = capacities[family[0]]
-            for sketch in nsmallest(
-                _MOST_REFINED[_SKETCHED][1], _sketches(outlines, usual), methodcaller("strain", usual)
-            ):
+            sketches, by_strain = _sketches(outlines, capacities[place]), methodcaller("strain", capacities[place])
+            for sketch in nsmallest(_MOST_IN_A_FAMILY[_SKETCHED], sketches, by_strain):
                 offer(family, _SKETCHED, sketch)
         elif step == _TUNED:
             return estimate, capacities[place]
-        elif refined[step] < _MOST_REFINED[step][0] and refined[step, family[0]] < _MOST_REFINED[step][1]:
+        elif refined[step] < _MOST_IN_ALL[step] and refined[step, family[0]] < _MOST_IN_A_FAMILY[step]:
             refined.update([step, (step, family[0])])
             for closer in _fitted(estimate.box) if step == _SKETCHED else _tuned(estimate):
                 offer(family, step + 1, closer)
