@@ -4,9 +4,7 @@ Above that point a fake tensor takes its own device's paths, so autocast and fus
 """
 
 import threading
-from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from tritensor._arrays import torch_internals
@@ -34,58 +32,44 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_tallies: list[Tally] = []
-_names: set[str] = set(_END_IN_A_COPY)
-
-
-@contextmanager
-def watching(tally: Tally, names: Set[str]) -> Iterator[None]:
-    """`names` are the ops that are watched on the meta device."""
-    _wrap_once()
-    _names.update(names)
-    _tallies.append(tally)
-    try:
-        yield
-    finally:
-        _tallies.remove(tally)
 
 
 def is_replaying() -> bool:
     return _thread.replaying
 
 
-@cache
-def _wrap_once() -> None:
-    torch_internals.wrap_fake_dispatch(_watched)
+def replay_for(tallies: Sequence[Tally], names: Set[str]) -> None:
+    """From now on, whenever there are `tallies`. `names` are the ops that are watched on the meta device."""
+    replayed = {f"aten::{name}" for name in (*names, *_END_IN_A_COPY)}
 
-
-def _watched(dispatch: Callable[..., Any]) -> Callable[..., Any]:
-    def watched(mode: Any, op: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if _thread.in_an_op or not _tallies:
-            return dispatch(mode, op, types, arguments, options)
+    def watched(
+        dispatch: Callable[..., Any], mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if _thread.in_an_op or not tallies:
+            return dispatch(mode, op, types, args, kwargs)
         _thread.in_an_op = True
         try:
-            result = dispatch(mode, op, types, arguments, options)
-            is_watched = op.name().removeprefix("aten::") in _names or op.namespace == "tritensor"
+            result = dispatch(mode, op, types, args, kwargs)
+            is_watched = op.name() in replayed or op.namespace == "tritensor"
             if is_watched and result is not NotImplemented and not called_under(_TRACERS):
-                _replay(op, arguments, dict(options or {}), result)
+                with tallies[-1].guarded():
+                    _replay(op, args, dict(kwargs or {}), result)
             return result
         finally:
             _thread.in_an_op = False
 
-    return watched
+    torch_internals.wrap_fake_dispatch(watched)
 
 
 def _replay(op: Any, arguments: Any, options: dict[str, Any], result: object) -> None:
-    is_a_copy = op.name() in ("aten::copy_", "aten::_to_copy")
-    if is_a_copy and len({x.device for x in torch_internals.tensors_in((arguments, result))}) > 1:
+    tensors = torch_internals.tensors_in((arguments, result))
+    if op.name() in ("aten::copy_", "aten::_to_copy") and len({x.device for x in tensors}) > 1:
         return  # a transfer
+    if any(torch_internals.depend_on_data(x.shape) for x in tensors):
+        raise ValueError("its size depends on data, which fake tensors lack")
     options.pop("device", None)
     _thread.replaying = True
     try:
-        with _tallies[-1].guarded():
-            if any(torch_internals.depend_on_data(x.shape) for x in torch_internals.tensors_in((arguments, result))):
-                raise ValueError("its size depends on data, which fake tensors lack")
-            torch_internals.run_on_meta_twins(op, arguments, options)
+        torch_internals.run_on_meta_twins(op, arguments, options)
     finally:
         _thread.replaying = False

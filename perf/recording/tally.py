@@ -97,8 +97,10 @@ class _Thread(threading.local):
 class Tally:
     """Any thread may add to it. It has no lock, which a forked child or a signal handler could find held."""
 
+    thread = _Thread()
+
     def __init__(self, min_bytes: int) -> None:
-        self.min_bytes, self.thread = min_bytes, _Thread()
+        self.min_bytes = min_bytes
         self.gaps: dict[str, str] = {}  # the ways in which the record is partial, each with its first sentence
         self.small_calls = 0
         self._lines: dict[Source, Line] = {}

@@ -5,11 +5,13 @@ Nearly every copy ends in `copy_`: those of `contiguous`, `reshape`, `to`, `pad`
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
+from tritensor._accelerate import overrides
 from tritensor._accelerate.choices import why_not
-from tritensor._accelerate.overrides import ANY_DEVICE, Kernel, Override, torch_kernel
+from tritensor._accelerate.overrides import ANY_DEVICE, Kernel, Override, device_kernel, with_numbers_wrapped
 from tritensor._arrays import torch_internals
 from tritensor._layout import views
 from tritensor._layout.arguments import wrap_dim, wrap_dims
@@ -34,33 +36,48 @@ _ON_FAKE_TENSORS = "Fake tensors do not show the copies inside kernels such as c
 _ON_META = "On the meta device there is no autocast, and attention makes copies that a fused kernel would not."
 
 
+_tallies: list[Tally] = []
+
+
 @contextmanager
 def watching_torch(tally: Tally) -> Iterator[None]:
-    wrappers = {name: partial(_watcher, tally, name) for name in _DESCRIBERS}
-    override = Override(wrappers | {name: partial(_revealer, name) for name in _HIDDEN_COPIES}, [ANY_DEVICE])
+    with overrides.lock:
+        _tallies.append(tally)
+        for override in _overrides():
+            override.put_in()
     try:
-        with fake_tensors.watching(tally, {*_DESCRIBERS, *_HIDDEN_COPIES}):
-            yield
+        yield
     finally:
-        override.stop()
+        with overrides.lock:
+            _tallies.remove(tally)
+            if not _tallies:
+                for override in _overrides():
+                    override.take_out()
 
 
-def _watcher(tally: Tally, name: str, below: Kernel) -> Kernel:
-    thread = tally.thread
+@cache
+def _overrides() -> list[Override]:
+    """Every recording shares them."""
+    fake_tensors.replay_for(_tallies, {*_DESCRIBERS, *_HIDDEN_COPIES})
+    makers = dict.fromkeys(_DESCRIBERS, _watcher) | dict.fromkeys(_HIDDEN_COPIES, _revealer)
+    return [Override(name, ANY_DEVICE, make_kernel) for name, make_kernel in makers.items()]
+
+
+def _watcher(override: Override) -> Kernel:
+    name, thread = override.name, Tally.thread
 
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        override.callers.add(get_ident())
         # The CPU's roll is a cat, and its cat a few copies. Only the outermost counts.
-        if thread.in_a_move or not _is_a_move(name, arguments):
-            return below(keys, *arguments, **options)
+        if not _tallies or thread.in_a_move or not _is_a_move(name, arguments):
+            return override.below(keys, *with_numbers_wrapped(name, arguments), **options)
         thread.in_a_move = True
         try:
-            result = below(keys, *arguments, **options)
-            with torch_internals.no_torch_functions(), tally.guarded():
-                move = _DESCRIBERS[name](result, *arguments)
-                if move and tally.counts(move):
-                    tally.add(move, _why_not(name, move, arguments))
-                    if _tensors_of(name, arguments)[0].is_meta:
-                        tally.gaps["no memory"] = _ON_FAKE_TENSORS if fake_tensors.is_replaying() else _ON_META
+            result = override.below(keys, *arguments, **options)
+            with torch_internals.no_torch_functions():
+                for tally in list(_tallies):
+                    with tally.guarded():
+                        _note(tally, name, result, arguments)
         finally:
             thread.in_a_move = False
         return result
@@ -68,15 +85,23 @@ def _watcher(tally: Tally, name: str, below: Kernel) -> Kernel:
     return kernel
 
 
-def _revealer(name: str, below: Kernel) -> Kernel:
+def _note(tally: Tally, name: str, result: object, arguments: Sequence[Any]) -> None:
+    move = _DESCRIBERS[name](result, *arguments)
+    if move and tally.counts(move):
+        tally.add(move, _why_not(name, move, arguments))
+        if _tensors_of(name, arguments)[0].is_meta:
+            tally.gaps["no memory"] = _ON_FAKE_TENSORS if fake_tensors.is_replaying() else _ON_META
+
+
+def _revealer(override: Override) -> Kernel:
     """For meta tensors it also runs the CPU's kernel, which only calls other ops, to see its copy."""
-    real = torch_kernel(name, "CPU")
 
     def kernel(keys: Any, x: "Tensor", *arguments: Any) -> Any:
-        result = below(keys, x, *arguments)
+        override.callers.add(get_ident())
+        result = override.below(keys, x, *arguments)
         with torch_internals.no_torch_functions():
-            if x.is_meta and _is_a_move(name, [x]):
-                real(keys, x, *arguments)
+            if _tallies and x.is_meta and _is_a_move(override.name, [x]):
+                device_kernel(override.name, "CPU")(x, *arguments)
         return result
 
     return kernel

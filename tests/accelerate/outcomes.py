@@ -41,3 +41,21 @@ def taken_from(call, device="cpu", min_bytes=0):
         found = outcome(call)
     assert tree_map(visible, found) == tree_map(visible, expected)
     return dict(run.taken)
+
+
+class OtherLibrary:
+    """Puts a kernel in front of whichever is there. It counts its calls, and first gives their arguments to `hook`."""
+
+    def __init__(self, op, key="CPU", hook=lambda *arguments: None):
+        self.calls, self._hook, self._library = 0, hook, torch.library.Library("aten", "IMPL")
+        self._below = torch.library.get_kernel(f"aten::{op}", key)
+        with warnings.catch_warnings(action="ignore"):
+            self._library.impl(op, self._kernel, key, with_keyset=True, allow_override=True)
+
+    def _kernel(self, keys, *arguments):
+        self.calls += 1
+        result = self._hook(*arguments)
+        return self._below.call_boxed(keys, *arguments) if result is None else result
+
+    def remove(self):
+        self._library._destroy()

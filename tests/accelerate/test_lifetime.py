@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tritensor as tt
-from tests.accelerate.outcomes import noise, taken_from
+from tests.accelerate.outcomes import OtherLibrary, noise, taken_from
 from tests.accelerate.processes import python
 from tritensor import perf
 from tritensor._accelerate.choices import why_not
@@ -154,23 +154,6 @@ def test_a_kernel_that_a_live_thread_has_called_stays_until_that_thread_is_gone(
     assert kernels() == before
 
 
-class OtherLibrary:
-    """Puts a kernel that counts its calls in front of whichever is there."""
-
-    def __init__(self, op):
-        self.calls, self._library = 0, torch.library.Library("aten", "IMPL")
-        self._below = torch.library.get_kernel(f"aten::{op}", "CPU")
-        self._library.impl(op, self._kernel, "CPU", with_keyset=True, allow_override=True)
-
-    def _kernel(self, keys, *arguments):
-        self.calls += 1
-        return self._below.call_boxed(keys, *arguments)
-
-    def remove(self):
-        self._library._destroy()
-
-
-@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 @pytest.mark.parametrize("ours", [partial(tt.accelerate, device="cpu"), perf.record])
 @pytest.mark.parametrize("order", ["TOto", "TOot", "OTto", "OTot"])
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import tritensor as tt
-from tests.accelerate.outcomes import noise, visible
+from tests.accelerate.outcomes import OtherLibrary, noise, visible
 from tests.accelerate.test_results import TAKEN
-from tritensor._accelerate import overrides, stopwatch, takeover
+from tritensor._accelerate import stopwatch, takeover
 from tritensor._accelerate.calls import CALLS
 from tritensor._arrays import devices
 
@@ -26,10 +26,7 @@ class Script:
         monkeypatch.setattr(stopwatch, "perf_counter", lambda: self.now)
         monkeypatch.setattr(takeover, "perf_counter", lambda: self.now)
         monkeypatch.setitem(CALLS, "flip", lambda x, dims: self._pass("O", self.ours, x) or tt.flip(x, dims))
-        self.override = overrides.Override({"flip": self._slowed}, ["CPU"])
-
-    def _slowed(self, below):
-        return lambda keys, x, dims: self._pass("T", self.torchs, x) or below(keys, x, dims)
+        self.slowed = OtherLibrary("flip", hook=lambda x, dims: self._pass("T", self.torchs, x))
 
     def _pass(self, side, seconds, x):
         self.sides += side
@@ -47,7 +44,7 @@ class Script:
 def script(monkeypatch):
     script = Script(monkeypatch)
     yield script
-    script.override.stop()
+    script.slowed.remove()
 
 
 def times(*seconds):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tritensor as tt
-from tests.accelerate.outcomes import noise, taken_from
+from tests.accelerate.outcomes import OtherLibrary, noise, taken_from
 from tests.accelerate.test_results import TAKEN
 from tests.accelerate.test_training import step
 from tests.executors import test_null_gpu as null
@@ -17,7 +17,6 @@ from tests.executors.test_null_gpu import in_own_process
 from tests.helpers import plans_of
 from tests.marks import matrix
 from tritensor._accelerate.calls import CALLS
-from tritensor._accelerate.overrides import Override
 from tritensor._accelerate.steps import StepComparison
 from tritensor._triton import gpu, tuning, tuning_file
 from tritensor._triton.tuned import Tuned
@@ -118,10 +117,10 @@ def racing(torchs, ours):
     copy_ = CALLS["copy_"]
     with null.gpus.timed_streams() as streams, null.gpus._on(1):
         card = Card(streams, torchs, ours)
-        torchs_kernel = Override({"copy_": lambda below: lambda keys, x, y: card.spend("T") or x}, ["CUDA"])
+        torchs_kernel = OtherLibrary("copy_", "CUDA", lambda x, y: card.spend("T") or x)
         with patch.dict(CALLS, copy_=lambda *call: card.spend("O") or copy_(*call)), tt.accelerate(min_bytes=0) as run:
             yield card, run
-        torchs_kernel.stop()
+        torchs_kernel.remove()
     assert streams[0].events == 0
 
 

@@ -18,7 +18,10 @@ def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
 
 
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
-    memory_format: Any = _format_of_a_host_roll(x, shifts, dims) if str(x.device) == CPU else formats.CONTIGUOUS
+    memory_format: Any = formats.CONTIGUOUS
+    # Only a tensor of 4 or 5 dims can be channels last.
+    if x.ndim in (4, 5) and str(x.device) == CPU:
+        memory_format = _format_of_a_host_roll(x, shifts, dims)
     return roll(x, shifts, dims or None, memory_format=memory_format)
 
 

@@ -72,16 +72,16 @@ def why_not(op: str, arguments: Sequence[Any]) -> str | None:
 
 def choose(op: str, arguments: Sequence[Any]) -> Eligible | str:
     """A string is the reason to leave it."""
-    count, seen = 2 if op in ("copy_", "equal") else 1, []
-    tensors = arguments[0] if op == "cat" else arguments[:count]
+    has_two_sides, seen = op in ("copy_", "equal"), []
+    tensors = arguments[:2] if has_two_sides else arguments[0] if op == "cat" else arguments[:1]
     for x in tensors:
         if type(x) not in PLAIN or is_copy_on_write(x) or not means_its_bytes(x):
             return NOT_PLAIN
         # The fields of `Seen`. A plain tuple takes a third of the time to make.
         seen.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES))
-    options = () if count == 2 else tuple([tuple(each) if type(each) is list else each for each in arguments[1:]])
-    call = _choose_by_layout(op, options, *seen)
-    if count == 2 and not isinstance(call, str) and _may_overlap(tensors[0], tensors[1], call.spans):
+    options = () if has_two_sides else arguments[1:] if op == "cat" else tuple(map(tuple, arguments[1:]))
+    call = _choose_by_layout(op, tuple(options), *seen)
+    if has_two_sides and not isinstance(call, str) and _may_overlap(tensors[0], tensors[1], call.spans):
         return "the two sides may overlap"
     return call
 

@@ -3,20 +3,19 @@
 A kind has one op, dtypes and order of dims in memory, and nearby sizes. Its lengths and shifts may vary.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tritensor._accelerate import choices
-from tritensor._accelerate.choices import PLAIN
+from tritensor._accelerate.choices import DENSE, MOST_PARTS, NOT_PLAIN, PARTS, PLAIN, TOO_SMALL
 from tritensor._accelerate.race import OURS, Race, Side
 from tritensor._caches import cached
 from tritensor._layout.layout import Ints
 
-# All that a kind's calls have in common, and then the size of one of them, in steps of √2.
-Key = tuple[Hashable, int]
+Arguments = tuple[Any, ...]  # of an op, in the order of its schema
+# The size of a call, in steps of √2, and then all that it has in common with the others of its kind.
+Key = tuple[Any, ...]
 
 # A kind covers four times the size of its first call, and a quarter of it.
 _NEARBY_STEPS = 4
@@ -32,66 +31,62 @@ class Kind:
         self.calls = self.our_traffic = 0
 
     def covers(self, key: Key) -> bool:
-        return key[0] == self._key[0] and abs(key[1] - self._key[1]) <= _NEARBY_STEPS
+        return key[1:] == self._key[1:] and abs(key[0] - self._key[0]) <= _NEARBY_STEPS
 
     def read_times(self) -> None:
         self.race.read()
         self.keeper = self.keeper or self.race.winner
 
 
-def _of_two_sides(op: str, min_bytes: int, first: Any, second: Any, non_blocking: bool = False) -> Key | str:
+def _of_two_sides(op: str, arguments: Arguments, min_bytes: int) -> Key | str:
+    first, second = arguments[0], arguments[1]
     if type(first) not in PLAIN or type(second) not in PLAIN:
-        return choices.NOT_PLAIN
+        return NOT_PLAIN
     size = first.nbytes + second.nbytes
     if size < min_bytes:
-        return choices.TOO_SMALL
+        return TOO_SMALL
     strides, second_strides, same_count = first.stride(), second.stride(), first.numel() == second.numel()
-    if strides == second_strides and same_count and op == "copy_" and _is_one_run(first):
-        return choices.DENSE
-    layouts = _outline(strides), _outline(second_strides), same_count
-    return (op, first.get_device(), first.dtype, second.dtype, layouts), (size * size).bit_length()
+    if strides == second_strides and same_count and op == "copy_" and first.is_contiguous():
+        return DENSE
+    layouts = _outline(strides), _outline(second_strides)
+    return (size * size).bit_length(), op, first.get_device(), first.dtype, second.dtype, layouts, same_count
 
 
-def _is_one_run(x: torch.Tensor) -> bool:
-    return x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
-
-
-def _of_a_flip(min_bytes: int, x: Any, dims: Sequence[int], op: str = "flip") -> Key | str:
+def _of_one_tensor(op: str, arguments: Arguments, min_bytes: int) -> Key | str:
+    x = arguments[0]
     if type(x) not in PLAIN:
-        return choices.NOT_PLAIN
+        return NOT_PLAIN
     size = 2 * x.nbytes
     if size < min_bytes:
-        return choices.TOO_SMALL
-    return (op, x.get_device(), x.dtype, _outline(x.stride()), frozenset(dims)), (size * size).bit_length()
+        return TOO_SMALL
+    # The dims come last. A roll of all the elements has only its shift.
+    dims = () if op == "roll" and len(arguments) == 2 else frozenset(arguments[-1])
+    return (size * size).bit_length(), op, x.get_device(), x.dtype, _outline(x.stride()), dims
 
 
-def _of_a_roll(min_bytes: int, x: Any, shifts: Sequence[int], dims: Sequence[int] = ()) -> Key | str:
-    return _of_a_flip(min_bytes, x, dims, "roll")
-
-
-def _of_a_cat(min_bytes: int, parts: Sequence[Any], dim: int = 0) -> Key | str:
-    if not 1 < len(parts) <= choices.MOST_PARTS:
-        return choices.PARTS
-    size = 0
-    for part in parts:
-        if type(part) not in PLAIN:
-            return choices.NOT_PLAIN
-        size += part.nbytes
-    first, last = parts[0], parts[-1]
+def _of_parts(op: str, arguments: Arguments, min_bytes: int) -> Key | str:
+    parts, size = arguments[0], 0
+    if not 1 < len(parts) <= MOST_PARTS:
+        return PARTS
+    for last in parts:
+        if type(last) not in PLAIN:
+            return NOT_PLAIN
+        size += last.nbytes
+    first = parts[0]
     # A part may be promoted, but to no more than 8 times its size.
-    if (2 if len(parts) == 2 and first.dtype is last.dtype else 9) * size < min_bytes:
-        return choices.TOO_SMALL
+    if 9 * size < min_bytes:
+        return TOO_SMALL
     layouts = _outline(first.stride()), _outline(last.stride())
-    return ("cat", first.get_device(), first.dtype, last.dtype, layouts, len(parts), dim), (size * size).bit_length()
+    return (size * size).bit_length(), op, first.get_device(), first.dtype, layouts, len(parts), arguments[1:]
 
 
-# Each takes `min_bytes` and the op's arguments. It gives the call's key, or an obvious reason to leave it with torch.
-KEYS: dict[str, Callable[..., Key | str]] = {
-    "copy_": partial(_of_two_sides, "copy_"),
-    "flip": _of_a_flip,
-    "roll": _of_a_roll,
-    "cat": _of_a_cat,
-    "equal": partial(_of_two_sides, "equal"),
+# Each gives a call's key, or an obvious reason to leave it with torch.
+KEYS: dict[str, Callable[[str, Arguments, int], Key | str]] = {
+    "copy_": _of_two_sides,
+    "flip": _of_one_tensor,
+    "roll": _of_one_tensor,
+    "cat": _of_parts,
+    "equal": _of_two_sides,
 }
 
 

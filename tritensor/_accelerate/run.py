@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,16 +14,10 @@ from tritensor._arrays.devices import is_capturing
 from tritensor._caches import CACHE_SIZE
 
 
-class Bid(NamedTuple):
-    """A run that would have a call, and the kind that it counts the call under."""
-
-    run: "Run"
-    kind: Kind
-
-
 class Run:
     def __init__(self, device: str, min_bytes: int | None, races: bool) -> None:
         self.device = torch.device(device)  # with no index, every device of its type
+        self._gpu = self.device.index
         if min_bytes is None:
             min_bytes = choices.DEFAULT_MIN_BYTES if races or device == "cpu" else estimates.UNRACED_MIN_BYTES
         self.min_bytes, self.races = min_bytes, races
@@ -37,16 +31,16 @@ class Run:
     def why_not(self, call: Eligible) -> str | None:
         if call.traffic < self.min_bytes:
             return choices.TOO_SMALL
-        if self.device.index not in (None, call.gpu):
+        if self._gpu is not None and self._gpu != call.gpu:
             return "on another GPU"
         return None if self.races else estimates.why_slower(call)
 
-    def bid_for(self, key: Key, op: str, arguments: Sequence[Any]) -> Bid | None:
+    def kind_for(self, key: Key, op: str, arguments: Sequence[Any]) -> Kind | None:
         """None if the call is of a new kind, and there are too many already."""
         if key not in self.kinds and len(self.kinds) < CACHE_SIZE:
             near = next((kind for kind in self._distinct_kinds() if kind.covers(key)), None)
             self.kinds.setdefault(key, near or Kind(key, op, arguments, self.races))
-        return Bid(self, self.kinds[key]) if key in self.kinds else None
+        return self.kinds.get(key)
 
     def saved(self) -> float | None:
         """A lost race counts too, with the calls that we made in it."""

@@ -2,22 +2,27 @@
 
 import threading
 import warnings
-from functools import partial
+from functools import cache, partial
 from inspect import currentframe
 from itertools import takewhile
+from threading import get_ident
 from time import perf_counter
 from traceback import walk_stack
 from typing import Any
 
+from tritensor._accelerate import overrides
 from tritensor._accelerate.calls import CALLS, REFUSALS
-from tritensor._accelerate.choices import Eligible, choose
-from tritensor._accelerate.kinds import KEYS, Key
-from tritensor._accelerate.overrides import Kernel, Override
+from tritensor._accelerate.choices import NOT_PLAIN, Eligible, choose
+from tritensor._accelerate.kinds import KEYS, Arguments, Key, Kind
+from tritensor._accelerate.overrides import Kernel, Override, with_numbers_wrapped
 from tritensor._accelerate.race import OURS, TORCH
-from tritensor._accelerate.run import Bid, Run
+from tritensor._accelerate.run import Run
 from tritensor._accelerate.stopwatch import stopwatch_for
 from tritensor._arrays import devices, torch_internals
 from tritensor._moves.route import direct
+
+# A run that would have a call, and the kind that it counts the call under.
+Bid = tuple[Run, Kind]
 
 
 class _Thread(threading.local):
@@ -26,120 +31,119 @@ class _Thread(threading.local):
     has_compiled = False
 
 
-class _Runs:
-    """Those of one type of device. They share one set of kernels, so nesting them adds little to a call."""
-
-    def __init__(self) -> None:
-        # The first that has not lost a call's kind decides the call. Those with no race lose none, so they lead.
-        self.in_order: list[Run] = []
-        self.min_bytes = 0
-        self.override: Override | None = None
-
-    def replace(self, runs: list[Run]) -> None:
-        self.in_order = sorted(runs, key=lambda run: run.races)
-        self.min_bytes = min((run.min_bytes for run in runs), default=0)
-
-
-_lock = threading.RLock()
 _thread = _Thread()
-_runs = {"cpu": _Runs(), "cuda": _Runs()}
+
+
+class _Device:
+    """The runs of one type of device. They share one set of kernels, so nesting them adds little to a call."""
+
+    def __init__(self, key: str) -> None:
+        # The first that has not lost a call's kind decides the call. Those with no race lose none, so they lead.
+        self.runs: list[Run] = []
+        self.min_bytes = 0
+        # A run's kinds, where it is the only one. Most calls then need one look-up.
+        self.only_kinds: dict[Key, Kind] = {}
+        self.overrides = [Override(op, key, partial(_kernel, self)) for op in CALLS]
+
+    def set_runs(self, runs: list[Run]) -> None:
+        self.only_kinds = runs[0].kinds if len(runs) == 1 else {}
+        self.min_bytes = min((run.min_bytes for run in runs), default=0)
+        self.runs = sorted(runs, key=lambda run: run.races)
 
 
 def start(run: Run) -> None:
-    with _lock:
-        runs = _runs[run.device.type]
-        runs.replace([*runs.in_order, run])
-        runs.override = runs.override or Override(
-            {op: partial(_kernel, op, runs) for op in CALLS}, [run.device.type.upper()]
-        )
+    with overrides.lock:
+        device = _device(run.device.type)
+        device.set_runs([*device.runs, run])
+        for override in device.overrides:
+            override.put_in()
 
 
 def stop(run: Run, *, even_if_shared: bool = False) -> None:
-    with _lock:
-        runs = _runs[run.device.type]
-        runs.replace([each for each in runs.in_order if each is not run])
-        if runs.override and not runs.in_order:
-            runs.override.stop(even_if_shared=even_if_shared)
-            runs.override = None
+    with overrides.lock:
+        device = _device(run.device.type)
+        device.set_runs([each for each in device.runs if each is not run])
+        if not device.runs:
+            for override in device.overrides:
+                override.take_out(even_if_shared=even_if_shared)
 
 
-def _kernel(op: str, shared: _Runs, torchs_own: Kernel) -> Kernel:
-    key_of = KEYS[op]
+@cache
+def _device(device_type: str) -> _Device:
+    return _Device(device_type.upper())
 
-    def torchs_side(keys: Any, *arguments: Any) -> Any:
+
+def _kernel(device: _Device, override: Override) -> Kernel:
+    op, key_of = override.name, KEYS[override.name]
+
+    def torchs_side(arguments: Arguments) -> Any:
         _thread.in_torchs_side = True
         try:
-            return torchs_own(keys, *arguments)
+            return override.below(*arguments)
         finally:
             _thread.in_torchs_side = False
 
-    # A copy calls none of the others.
-    for_torch = torchs_own if op == "copy_" else torchs_side
-
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        runs = shared.in_order
+    def kernel(*arguments: Any) -> Any:
+        override.callers.add(get_ident())
+        runs = device.runs
         if not runs or _thread.in_torchs_side:
-            return torchs_own(keys, *arguments)
-        key = key_of(shared.min_bytes, *arguments)
-        if isinstance(key, str):
-            return leave(key, runs, keys, arguments)
-        # A kind that torch has won needs no closer look.
-        if len(runs) == 1 and (kind := runs[0].kinds.get(key)) and kind.keeper is TORCH:
+            return override.below(*with_numbers_wrapped(op, arguments))
+        key = key_of(op, arguments, device.min_bytes)
+        kind = device.only_kinds.get(key)  # type: ignore[arg-type]
+        if kind and kind.keeper is TORCH:
             kind.calls += 1
-            return for_torch(keys, *arguments)
-        with torch_internals.no_torch_functions():
-            call = choose(op, arguments)
-            bids = [] if isinstance(call, str) else _bids(runs, key, call, arguments)
+            return torchs_side(arguments)
+        call = key if isinstance(key, str) else choose(op, arguments)
         if isinstance(call, str):
-            return leave(call, runs, keys, arguments)
-        for bid in bids:
-            if bid.kind.keeper is OURS:
-                return _take(call, arguments, bids, partial(for_torch, keys))
-            if bid.kind.keeper is None:
-                return _race(bid, call, arguments, bids, partial(for_torch, keys))
-        return (for_torch if bids else torchs_own)(keys, *arguments)
-
-    def leave(reason: str, runs: list[Run], keys: Any, arguments: tuple[Any, ...]) -> Any:
-        for run in runs:
-            run.left[reason] += 1
-        return torchs_own(keys, *arguments)
+            for run in runs:
+                run.left[call] += 1
+            return override.below(*(with_numbers_wrapped(op, arguments) if call is NOT_PLAIN else arguments))
+        if kind and kind.keeper is OURS and not runs[0].why_not(call):
+            kind.calls += 1
+            return _take(call, arguments, [(runs[0], kind)], torchs_side)
+        bids = _bids(runs, key, call, arguments)  # type: ignore[arg-type]
+        for run, kind in bids:
+            if kind.keeper is OURS:
+                return _take(call, arguments, bids, torchs_side)
+            if kind.keeper is None:
+                return _race(run, kind, call, arguments, bids, torchs_side)
+        return torchs_side(arguments) if bids else override.below(*arguments)
 
     return kernel
 
 
-def _bids(runs: list[Run], key: Key, call: Eligible, arguments: tuple[Any, ...]) -> list[Bid]:
+def _bids(runs: list[Run], key: Key, call: Eligible, arguments: Arguments) -> list[Bid]:
     bids = []
     for run in runs:
         reason = run.why_not(call)
-        if not reason and (bid := run.bid_for(key, call.op, arguments)):
-            bid.kind.calls += 1
-            bids.append(bid)
+        if not reason and (kind := run.kind_for(key, call.op, arguments)):
+            kind.calls += 1
+            bids.append((run, kind))
         else:
             run.left[reason or "of a new kind, where there are too many"] += 1
     return bids
 
 
-def _race(bid: Bid, call: Eligible, arguments: tuple[Any, ...], bids: list[Bid], for_torch: Kernel) -> Any:
+def _race(run: Run, kind: Kind, call: Eligible, arguments: Arguments, bids: list[Bid], torchs_side: Kernel) -> Any:
     """Makes the call once, on the side whose turn it is."""
-    kind = bid.kind
     if devices.is_capturing():
-        return for_torch(*arguments)
+        return torchs_side(arguments)
     kind.read_times()
     side = kind.keeper or kind.race.next_side()
-    make = partial(_take, call, arguments, bids, for_torch) if side is OURS else partial(for_torch, *arguments)
+    make = partial(_take, call, arguments, bids, torchs_side) if side is OURS else partial(torchs_side, arguments)
     if kind.keeper or side is None:
         return make()
     watch, _thread.has_compiled = stopwatch_for(call.gpu), False
     watch.start()
     result = make()
     watch.stop()
-    bid.run.timed_calls += 1
+    run.timed_calls += 1
     if not (_thread.has_compiled or kind.failure):
         kind.race.note(side, call.tensors, call.traffic, watch)
     return result
 
 
-def _take(call: Eligible, arguments: tuple[Any, ...], bids: list[Bid], for_torch: Kernel) -> Any:
+def _take(call: Eligible, arguments: Arguments, bids: list[Bid], torchs_side: Kernel) -> Any:
     _thread.has_compiled = False
     token, began = devices.before_compiling.set(_before_compiling), perf_counter()
     try:
@@ -164,7 +168,7 @@ def _take(call: Eligible, arguments: tuple[Any, ...], bids: list[Bid], for_torch
         devices.before_compiling.reset(token)
     # No input was written to, so torch can start again. If it fails too, as when memory has run out, the fault was not
     # ours, and its error is the one to see.
-    result = for_torch(*arguments)
+    result = torchs_side(arguments)
     if failure:
         _give_up(call.op, bids, *failure)
     return result

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
+from functools import partial
 from typing import Any
 
 import torch
@@ -230,7 +231,12 @@ def composite_kernel(operator: Any, key: str) -> Callable[..., Any] | None:
     if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
         return None
     no_device, redispatch = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined), operator._handle.redispatch_boxed
-    return lambda keys, *arguments: redispatch(no_device, *arguments)
+    return partial(redispatch, no_device)
+
+
+def is_built_in(handle: object) -> bool:
+    """Whether a handle of `torch.library.get_kernel` is of a kernel that torch generated, which is never taken out."""
+    return "ATen/Register" in repr(handle)
 
 
 def is_of_a_removed_kernel(error: RuntimeError) -> bool:
@@ -242,10 +248,11 @@ def is_of_a_removed_kernel(error: RuntimeError) -> bool:
 is_copy_on_write = torch._C._is_cow_tensor
 
 
-def wrap_fake_dispatch(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Wraps the method that runs each op on fake tensors. It takes the mode, the op, types, arguments and options."""
+def wrap_fake_dispatch(wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the method that runs each op on fake tensors, then the mode, op, types, arguments and options."""
     mode: Any = torch._subclasses.FakeTensorMode
-    mode.dispatch = wrap(mode.dispatch)
+    dispatch = mode.dispatch
+    mode.dispatch = lambda *call, **named: wrapper(dispatch, *call, **named)
 
 
 def tensors_in(nest: object) -> list[torch.Tensor]:
