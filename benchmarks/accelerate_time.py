@@ -21,7 +21,8 @@ from tritensor._accelerate.acceleration import Acceleration
 from tritensor._accelerate.race import OURS, TORCH, Side
 
 Call = Callable[[], object]
-_ROUNDS, _CALLS = 60, 100
+# A batch is shorter than a time slice, so that on a busy machine too the best one was not interrupted.
+_ROUNDS, _CALLS = 40, 20
 # More than any cache holds.
 _LENGTHS = range(4000, 7000)
 
@@ -32,7 +33,7 @@ def microseconds(*entries: tuple[Call, Callable[[], AbstractContextManager[objec
     for _ in range(_ROUNDS):
         for place, (call, context) in enumerate(entries):
             with context():
-                best[place] = min(best[place], *timeit.repeat(call, number=_CALLS, repeat=3))
+                best[place] = min(best[place], *timeit.repeat(call, number=_CALLS, repeat=20))
     return [seconds / _CALLS * 1e6 for seconds in best]
 
 

@@ -1,10 +1,10 @@
-"""Training steps of unedited public models, timed with and without `tt.accelerate`. No weights are downloaded."""
+"""Training steps of unedited public models, timed by `tritensor run --compare`. No weights are downloaded."""
 
 import json
+import re
+import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,14 +14,19 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-import tritensor as tt
 from tritensor._files import write_atomically
 from tritensor._optional import require
-from tritensor.perf.clocks import time_calls, wall_clock
 from tritensor.perf.machines import machine_for
-from tritensor.perf.sweeping import Record, describe_failure
+from tritensor.perf.sweeping import Record
 
-_STEPS_A_ROUND = 4
+# On a GPU, the longest warm-up and five pairs of blocks. A rehearsal has no race, and takes the fewest that compare.
+_STEPS, _SMALL_STEPS = 50, 20
+_FIGURES = re.compile(
+    r"A step takes (?P<off>\S+) (?P<off_unit>\w+) without tritensor and (?P<on>\S+) (?P<on_unit>\w+) with it"
+    r".* give or take (?P<doubt>[\d.]+)%"
+)
+_TAKEN = re.compile(r"([\d,]+) (copy_|flip|roll|cat|equal)")
+_SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 
 
 class Model(NamedTuple):
@@ -83,32 +88,40 @@ class Training:
         return loss.detach()
 
 
-def measure(model: Model, device: str, min_bytes: int | None) -> Record:
-    training, steps = Training(model, device), _STEPS_A_ROUND if device == "cuda" else 1
-    accelerated = partial(tt.accelerate, device=device, min_bytes=min_bytes)
+def train(model: Model, device: str, steps: int) -> None:
+    """With a learning rate of 0, so every step must give the same loss, whoever makes its moves."""
+    # Most CPUs are ten times slower in bfloat16.
+    training, losses = Training(model, device, autocast=device != "cpu"), []
+    optimizer = torch.optim.SGD(training.network.parameters(), lr=0)
+    for _ in range(steps):
+        losses.append(training.step())
+        optimizer.step()
+    # Only the loss: a GPU adds up some gradients in an order that changes from run to run.
+    if len({loss.item() for loss in losses}) > 1:
+        sys.exit("the loss changed")
 
-    def clock(context: Callable[[], Any], repeats: int) -> list[float]:
-        """Several steps in a row, as in training, where the host runs ahead of the GPU. `item` waits for them."""
-        with context():
-            (seconds,) = wall_clock(lambda: [training.step() for _ in range(steps)][-1].item(), 1)
-        return [seconds / steps]
 
-    expected = training.step()
-    with accelerated() as run:
-        # Only the loss: a GPU adds up some gradients in an order that changes from run to run.
-        same_loss = tt.equal(training.step(), expected, bitwise=True)
-    plain, ours = time_calls([nullcontext, accelerated], clock, rounds=2 * steps)
-    return {
-        "torch_seconds": plain.seconds,
-        "seconds": ours.seconds,
-        "spread": max(plain.spread, ours.spread),
-        "taken": dict(run.taken),
-        "error": None if same_loss else "the loss changed",
-    }
+def measure(place: int, device: str, small: bool) -> Record:
+    """Of the model at this place in `MODELS`, by the command that a user would run."""
+    line = [sys.executable, "-m", "tritensor", "run", "--compare", f"--device={device}", *["--min-bytes=0"] * small]
+    line += ["-m", "benchmarks.models", f"--device={device}", *["--small"] * small, f"--train={place}"]
+    result = subprocess.run(line, capture_output=True, text=True)
+    # The script's own last words come before the command's account.
+    errors, start, account = result.stderr.rpartition("tritensor took ")
+    account, figures = start + account, _FIGURES.search(account)
+    if result.returncode or not figures:
+        lines = (errors if result.returncode else account).strip().splitlines() or result.stderr.strip().splitlines()
+        return {"error": lines[-1] if lines else f"status {result.returncode}", "account": account}
+    without, with_it = (
+        float(figures[side].replace(",", "")) * _SECONDS[figures[f"{side}_unit"]] for side in ("off", "on")
+    )
+    taken = {op: int(count.replace(",", "")) for count, op in _TAKEN.findall(account.splitlines()[0])}
+    times = {"torch_seconds": without, "seconds": with_it, "spread": float(figures["doubt"]) / 100}
+    return times | {"taken": taken, "error": None, "account": account}
 
 
 def table_of(records: list[Record]) -> Table:
-    table = Table("model", "batch", "torch, ms", "accelerated, ms", "saved", "spread", "calls taken")
+    table = Table("model", "batch", "torch, ms", "accelerated, ms", "saved", "give or take", "calls taken")
     for record in records:
         figures = [record["error"]]
         if not record["error"]:
@@ -123,15 +136,18 @@ def table_of(records: list[Record]) -> Table:
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda")
 @click.option("--small", is_flag=True, help="Two small images a step, to try this on a CPU.")
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Write the records here.")
-def main(device: str, small: bool, json_path: Path | None) -> None:
+@click.option("--train", "place", type=int, hidden=True)
+def main(device: str, small: bool, json_path: Path | None, place: int | None) -> None:
+    models = [model.small() if small else model for model in MODELS]
+    if place is not None:
+        return train(models[place], device, _SMALL_STEPS if small and device == "cpu" else _STEPS)
     facts, records = machine_for(device).facts(), []
     try:
-        for model in (each.small() if small else each for each in MODELS if find_spec(each.library)):
-            try:
-                figures = measure(model, device, 0 if small else None)
-            except Exception as error:
-                figures = {"error": describe_failure(error)}
-            records.append({"name": str(model), "batch": model.batch, **figures})
+        for place, model in enumerate(models):
+            if not find_spec(model.library):
+                continue
+            records.append({"name": str(model), "batch": model.batch, **measure(place, device, small)})
+            click.echo(f"{model}\n{records[-1]['account']}")
             if json_path:
                 content = {"version": 1, "machine": facts, "models": records}
                 write_atomically(json_path, json.dumps(content, indent=1).encode())

@@ -97,7 +97,8 @@ def test_compiling_is_shown_apart(script):
 
     def ours(x):
         if next(compiles, False):
-            devices.before_compiling.get()()
+            for listener in devices.before_compiling:
+                listener()
             return 100
         return 1
 

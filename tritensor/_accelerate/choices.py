@@ -23,7 +23,7 @@ DEFAULT_MIN_BYTES = 8 * 2**20
 MOST_PARTS = 8
 PLAIN = torch.Tensor, torch.nn.Parameter
 
-NOT_PLAIN = "no plain tensor"
+NOT_PLAIN = "a number, a subclass or a lazy tensor"
 TOO_SMALL = "too small"
 DENSE = "dense, so already at full speed"
 PARTS = f"a join of one part, or of over {MOST_PARTS}"
@@ -79,8 +79,9 @@ def choose(op: str, arguments: Sequence[Any]) -> Eligible | str:
             return NOT_PLAIN
         # The fields of `Seen`. A plain tuple takes a third of the time to make.
         seen.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES))
-    options = () if has_two_sides else arguments[1:] if op == "cat" else tuple(map(tuple, arguments[1:]))
-    call = _choose_by_layout(op, tuple(options), *seen)
+    # A flip's dims, and a roll's shifts and dims, come as lists.
+    options = () if has_two_sides else tuple(arguments[1:] if op == "cat" else map(tuple, arguments[1:]))
+    call = _choose_by_layout(op, options, *seen)
     if has_two_sides and not isinstance(call, str) and _may_overlap(tensors[0], tensors[1], call.spans):
         return "the two sides may overlap"
     return call

@@ -60,7 +60,7 @@ def _of_one_tensor(op: str, arguments: Arguments, min_bytes: int) -> Key | str:
     if size < min_bytes:
         return TOO_SMALL
     # The dims come last. A roll of all the elements has only its shift.
-    dims = () if op == "roll" and len(arguments) == 2 else frozenset(arguments[-1])
+    dims = () if op == "roll" and len(arguments) == 2 else tuple(arguments[-1])
     return (size * size).bit_length(), op, x.get_device(), x.dtype, _outline(x.stride()), dims
 
 

@@ -23,7 +23,7 @@ class Run:
         self.min_bytes, self.races = min_bytes, races
         self.taken = Counter[str]()  # by op
         self.left = Counter[str]()  # by reason, of the calls that belong to no kind
-        self.timed_calls = 0
+        self.timed_calls = self.compiling_calls = 0
         self.compiling_seconds = 0.0
         self.has_warned = False
         self.kinds: dict[Key, Kind] = {}  # a kind has a key for each size that it has met

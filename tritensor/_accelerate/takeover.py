@@ -28,7 +28,7 @@ Bid = tuple[Run, Kind]
 class _Thread(threading.local):
     # torch's cat and roll call its other kernels. Those calls are part of its side, and are not raced again.
     in_torchs_side = False
-    has_compiled = False
+    compiling_since: float | None = None  # in the call that is being taken
 
 
 _thread = _Thread()
@@ -92,7 +92,8 @@ def _kernel(device: _Device, override: Override) -> Kernel:
         kind = device.only_kinds.get(key)  # type: ignore[arg-type]
         if kind and kind.keeper is TORCH:
             kind.calls += 1
-            return torchs_side(arguments)
+            # A copy calls none of the others.
+            return override.below(*arguments) if op == "copy_" else torchs_side(arguments)
         call = key if isinstance(key, str) else choose(op, arguments)
         if isinstance(call, str):
             for run in runs:
@@ -133,19 +134,17 @@ def _race(run: Run, kind: Kind, call: Eligible, arguments: Arguments, bids: list
     make = partial(_take, call, arguments, bids, torchs_side) if side is OURS else partial(torchs_side, arguments)
     if kind.keeper or side is None:
         return make()
-    watch, _thread.has_compiled = stopwatch_for(call.gpu), False
+    watch, compiled_before = stopwatch_for(call.gpu), run.compiling_calls
     watch.start()
     result = make()
     watch.stop()
     run.timed_calls += 1
-    if not (_thread.has_compiled or kind.failure):
+    if run.compiling_calls == compiled_before and not kind.failure:
         kind.race.note(side, call.tensors, call.traffic, watch)
     return result
 
 
 def _take(call: Eligible, arguments: Arguments, bids: list[Bid], torchs_side: Kernel) -> Any:
-    _thread.has_compiled = False
-    token, began = devices.before_compiling.set(_before_compiling), perf_counter()
     try:
         if call.op == "equal":
             # Reading an answer back would break a capture, and that error is torch's to raise.
@@ -161,11 +160,10 @@ def _take(call: Eligible, arguments: Arguments, bids: list[Bid], torchs_side: Ke
         for run, kind in bids:
             run.taken[call.op] += 1
             kind.our_traffic += call.traffic
-            if _thread.has_compiled:
-                run.compiling_seconds += perf_counter() - began
         return result
     finally:
-        devices.before_compiling.reset(token)
+        if _thread.compiling_since is not None:
+            _count_compiling(bids, perf_counter() - _thread.compiling_since)
     # No input was written to, so torch can start again. If it fails too, as when memory has run out, the fault was not
     # ours, and its error is the one to see.
     result = torchs_side(arguments)
@@ -175,8 +173,21 @@ def _take(call: Eligible, arguments: Arguments, bids: list[Bid], torchs_side: Ke
 
 
 def _before_compiling() -> None:
-    devices.check_not_capturing()
-    _thread.has_compiled = True
+    """Of a call that is being taken, which torch could make in our place."""
+    if torch_internals.thread.in_kernel:
+        devices.check_not_capturing()
+        if _thread.compiling_since is None:
+            _thread.compiling_since = perf_counter()
+
+
+devices.before_compiling.append(_before_compiling)
+
+
+def _count_compiling(bids: list[Bid], seconds: float) -> None:
+    _thread.compiling_since = None
+    for run, _ in bids:
+        run.compiling_calls += 1
+        run.compiling_seconds += seconds
 
 
 def _give_up(op: str, bids: list[Bid], failure: str, is_a_refusal: bool) -> None:

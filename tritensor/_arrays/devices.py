@@ -11,7 +11,7 @@ from tritensor._plan.forms import CPU as CPU
 # Called just before the host waits for an answer from a GPU. A benchmark stops its clock of the device there.
 before_read_back: ContextVar[Callable[[], object]] = ContextVar("before_read_back", default=lambda: None)
 # Called before a kernel is compiled. `accelerate` keeps that time out of its races, and refuses it during a capture.
-before_compiling: ContextVar[Callable[[], object]] = ContextVar("before_compiling", default=lambda: None)
+before_compiling: list[Callable[[], None]] = []
 
 
 class DuringCapture(RuntimeError):

@@ -3,8 +3,8 @@
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Number
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import torch

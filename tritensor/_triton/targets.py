@@ -42,5 +42,6 @@ def compiled_for(variant: Variant, target: GPUTarget, device: str | None = None)
 @lru_cache(CACHE_SIZE)
 def _compiled(variant: Variant, target: GPUTarget, device: str | None) -> Any:
     """A compiled kernel binds itself to the device that first runs it, so each device has its own."""
-    devices.before_compiling.get()()
+    for listener in devices.before_compiling:
+        listener()
     return compile_variant(variant, target)
