@@ -52,7 +52,9 @@ def compare(
         pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, ())
         for k in tl.static_range(len(pieces)):
             bits, pointers, inside, tracks = pieces[k]
-            ours, theirs = _upright(bits, CONFIG), _upright(load_items(pointers, inside, TARGET), CONFIG)
+            # First, because a tile is transposed as it is turned upright, and no load moves ahead of that barrier.
+            theirs = load_items(pointers, inside, TARGET)
+            ours, theirs = _upright(bits, CONFIG), _upright(theirs, CONFIG)
             if _is_tile(CONFIG) and TASK.packable is not None and SOURCE.size == 4:
                 # Triton transposes one side when it first meets the other. That should be now, while items are packed.
                 ours |= theirs & zero
