@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 import tritensor as tt
 from tests.helpers import assert_same_bits
 from tests.promises import samples
-from tritensor._triton import internals, tuning, tuning_file
+from tritensor._triton import grids, internals, tuning, tuning_file
 from tritensor._triton.tuned import Tuned
 from tritensor.kernels.schedule import Setting
 from tritensor.perf.cli import main
@@ -153,6 +153,7 @@ def test_tuning_again_keeps_every_entry(tuning_path):
 def test_a_tuned_setting_still_reaches_its_kernel(tuning_path, name, monkeypatch):
     driver = SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0)
     monkeypatch.setattr(internals, "active_driver", lambda: driver)
+    monkeypatch.setattr(grids, "card_at", lambda index: grids.H100)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "NVIDIA H100 80GB HBM3")
     function, arguments, options = select(name)[0].case().dry_call()
