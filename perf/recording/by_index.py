@@ -37,7 +37,7 @@ def _move(op: str, how: How, x: "Tensor", elements: int, of_rows: bool) -> ByInd
         op=op,
         dtype=str(x.dtype).removeprefix("torch."),
         shape=tuple(x.shape),
-        count=elements // prod(x.shape[1:]) if of_rows else elements,
+        moved=elements // prod(x.shape[1:]) if of_rows else elements,
         traffic=elements * x.itemsize * (2 if how in ("take", "put") else 3),
         gathers=how == "take",
         of_rows=of_rows,

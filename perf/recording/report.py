@@ -96,7 +96,7 @@ def _add_rows(table: Table, lines: dict[Source, Line], most: int) -> None:
 
 
 def _indexing(move: ByIndex) -> list[str]:
-    moved = _counted(move.count, "row" if move.of_rows else "element")
+    moved = _counted(move.moved, "row" if move.of_rows else "element")
     return [f"{moved} {'from' if move.gathers else 'into'} {'x'.join(map(str, move.shape))} {move.dtype}"]
 
 

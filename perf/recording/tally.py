@@ -22,7 +22,7 @@ class ByIndex(NamedTuple):
     op: str  # torch's name for it
     dtype: str
     shape: tuple[int, ...]  # of the tensor that is indexed
-    count: int  # the rows that move or, where they are not whole rows, the elements
+    moved: int  # the rows that move or, where they are not whole rows, the elements
     traffic: int
     gathers: bool
     of_rows: bool  # whole rows, along dim 0

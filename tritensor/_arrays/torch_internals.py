@@ -245,7 +245,7 @@ def is_of_a_removed_kernel(error: RuntimeError) -> bool:
 
 
 # Whether it shares its memory with a lazy clone. Asking for its address would then make the copy.
-is_copy_on_write = torch._C._is_cow_tensor
+is_copy_on_write: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def wrap_fake_dispatch(wrapper: Callable[..., Any]) -> None:
