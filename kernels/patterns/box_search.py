@@ -414,7 +414,7 @@ def _tuned(estimate: Estimate) -> Iterator[Estimate]:
 def _conflicts(box: Box, staging: Staging, to_beat: float = inf) -> float:
     """The wavefronts of a gather, on average over four warps, each at another item of its words.
 
-    It is infinite if the first two warps show that it is unlikely to beat the given figure.
+    It gives up, with infinity, as soon as the average so far is above `to_beat`.
     """
     (words, rows), vector, twist = box.sheet, box.capacity.target_vector, box.twist
     run, across, total = box.on_stage(staging, box.outline.run), box.on_stage(staging, box.outline.rows), 0
@@ -424,6 +424,6 @@ def _conflicts(box: Box, staging: Staging, to_beat: float = inf) -> float:
         items = [thread % words * vector + (nth + (thread * vector >> 5 & twist)) % vector for thread in threads]
         picks = map(add, source_offsets(items, run), source_offsets([thread // words for thread in threads], across))
         total += costs.gather_wavefronts(picks, box.outline.walk.source.element.size)
-        if nth == 1 and total >= 2 * to_beat:
+        if total > (nth + 1) * to_beat:
             return inf
     return total / 4
