@@ -2,7 +2,7 @@
 
 Regions that can share code form a group, and take its slots. Their programs follow each other: with regions of 3 and
 5 blocks, programs 0 to 2 go to the first and 3 to 7 to the second. Groups lie side by side, so program 0 does the first
-block of each. The two halves of a call with `samples` are two groups, and each block has work for only one of them.
+block of each. A call with `samples` or `lengths` is two such groups, *twins*, which share out the items at run time.
 """
 
 import hashlib
@@ -15,8 +15,8 @@ import triton.language as tl
 
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import Element
-from tritensor._plan.tasks import Task
-from tritensor.kernels.lib.samples import PerSample, enter_sample
+from tritensor._plan.tasks import Copy, Task
+from tritensor.kernels import samples
 from tritensor.kernels.schedule import Nest, Pattern
 
 
@@ -28,7 +28,7 @@ class Slot(NamedTuple):
     blocks: int
     geometry: Nest
     origins: Ints
-    per_sample: PerSample | tuple[()]
+    per_sample: samples.PerSample | tuple[()]
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Group:
     source_unit: int  # each pointer is aligned to this many of its items
     target_unit: int
     native_float8: bool
+    by_lane: bool  # see `samples.py`
     first_pointer: int = 0  # from here on, each slot has a source and a target pointer
 
 
@@ -57,6 +58,26 @@ class Groups:
         """As a profiler shows it."""
         patterns = dict.fromkeys(group.pattern.__name__ for group in self.groups)
         return "_".join(["tritensor", self.groups[0].kernel.__name__, *patterns])
+
+    @property
+    def places(self) -> tl.tuple:
+        """What a comprehension in a kernel can loop over."""
+        return tl.tuple([tl.constexpr(place) for place in range(len(self.groups))])
+
+    @property
+    def has_samples(self) -> bool:
+        task = self.groups[0].task
+        return isinstance(task, Copy) and task.has_samples
+
+    @property
+    def reads_values(self) -> bool:
+        task = self.groups[0].task
+        return isinstance(task, Copy) and bool(task.sample_tracks)
+
+    @property
+    def all_have_lanes(self) -> bool:
+        """Whether samples go by lane, and in patterns that are light enough to hold their blocks at the same time."""
+        return all(group.by_lane and group.config.lanes > 1 for group in self.groups)
 
     @property
     def cache_key(self) -> str:
@@ -77,6 +98,14 @@ _SOURCE_DIGEST = _source_digest()
 
 @triton.jit(repr=lambda variant: variant.constants["GROUPS"].name)
 def regions(pointers: tl.tuple, extras: tl.tuple, slots: tl.tuple, GROUPS: tl.constexpr) -> None:
+    if GROUPS.has_samples:
+        _run_together(pointers, extras, slots, GROUPS)
+    else:
+        _run_in_turn(pointers, extras, slots, GROUPS)
+
+
+@triton.jit
+def _run_in_turn(pointers: tl.tuple, extras: tl.tuple, slots: tl.tuple, GROUPS: tl.constexpr) -> None:
     for place in tl.static_range(len(slots)):
         source, target, slot = _slot_of_program(pointers, slots[place], _group(GROUPS, place))
         program = tl.program_id(0) - slot.first
@@ -85,6 +114,40 @@ def regions(pointers: tl.tuple, extras: tl.tuple, slots: tl.tuple, GROUPS: tl.co
             _run(program, source, target, extras, slot, _group(GROUPS, place))
         elif program < slot.programs:
             _run(program, source, target, extras, slot, _group(GROUPS, place))
+
+
+@triton.jit
+def _run_together(pointers: tl.tuple, extras: tl.tuple, slots: tl.tuple, GROUPS: tl.constexpr) -> None:
+    """Each step of `samples.py` is taken for every group before the next, so that twins share their trips to memory."""
+    # Comprehensions, because in Triton 3.6 `+=` drops the names of a tuple's fields.
+    found = [_read_values(pointers, extras, slots[place], _group(GROUPS, place)) for place in GROUPS.places]
+    has_work = found[0].is_there
+    for place in tl.static_range(1, len(slots)):
+        has_work |= found[place].is_there
+    # Left to itself, the assembler waits for some values before it asks for the rest. It moves no load below a barrier,
+    # and no use of one above a branch.
+    if GROUPS.reads_values:
+        tl.debug_barrier()
+    if GROUPS.all_have_lanes:
+        if has_work:
+            _copy_all_by_lane(found, extras, GROUPS)
+    else:
+        for place in tl.static_range(len(slots)):
+            samples.copy_alone(found[place], extras, _group(GROUPS, place))
+
+
+@triton.jit
+def _read_values(pointers: tl.tuple, extras: tl.tuple, slots: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    source, target, slot = _slot_of_program(pointers, slots, GROUP)
+    return samples.read_values(tl.program_id(0) - slot.first, source, target, extras, slot, GROUP)
+
+
+@triton.jit
+def _copy_all_by_lane(found: tl.tuple, extras: tl.tuple, GROUPS: tl.constexpr) -> None:
+    loaded = [samples.load_by_lane(found[place], extras, _group(GROUPS, place)) for place in GROUPS.places]
+    converted = [samples.convert(loaded[place], extras, _group(GROUPS, place)) for place in GROUPS.places]
+    for place in tl.static_range(len(found)):
+        samples.store(converted[place], _group(GROUPS, place))
 
 
 @triton.jit
@@ -110,11 +173,7 @@ def _run(
     NATIVE_FLOAT8: tl.constexpr = GROUP.native_float8
     TASK: tl.constexpr = GROUP.task
     block = program.to(slot.blocks.dtype)
-    if len(slot.per_sample) == 0:
-        KERNEL(block, source, target, extras, slot, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK)
-    else:
-        block, source, target, moved, sample = enter_sample(block, source, target, extras, slot.per_sample, GROUP)
-        KERNEL(block, source, target, moved, slot, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK, sample)
+    KERNEL(block, source, target, extras, slot, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK)
 
 
 @triton.constexpr_function

@@ -6,8 +6,8 @@ from math import inf
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from tritensor._layout.layout import Ints
-from tritensor._plan.tasks import Compare, Fingerprint, Task, moves_words
-from tritensor._plan.walk import VECTOR_BYTES, Side, Walk
+from tritensor._plan.tasks import Compare, Fingerprint, Task, moves_words, shifts_along
+from tritensor._plan.walk import VECTOR_BYTES, Axis, Side, Walk
 from tritensor.kernels.costs import LINE_BYTES
 
 if TYPE_CHECKING:
@@ -75,6 +75,10 @@ class Pattern(ABC):
         """Whether the offsets on a track are consecutive along each lane."""
         return False
 
+    def track_unit(self, track: int) -> int:
+        """The items that the origin of a track counts."""
+        return 1
+
 
 class Problem(NamedTuple):
     walk: Walk
@@ -94,6 +98,10 @@ class Problem(NamedTuple):
     def words(self) -> bool:
         """Whether items may be regrouped into wider or narrower ones without changing the result."""
         return moves_words(self.walk, self.task)
+
+    def may_share_a_lane(self, *axes: Axis) -> bool:
+        """A lane has one source pointer, so its items must be shifted alike."""
+        return not any(shifts_along(axis, self.task) for axis in axes)
 
     @property
     def lane_doublings(self) -> int:

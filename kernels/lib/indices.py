@@ -85,8 +85,8 @@ class Indexer(NamedTuple):
         return (number + half) % (2 * half) - half
 
 
-def indexer_for(walk: Walk) -> Indexer:
-    return Indexer(32 if max(walk.items, walk.span) < 2**31 - _HEADROOM else 64, len(walk.tracks))
+def indexer_for(walk: Walk, reach: int = 0) -> Indexer:
+    return Indexer(32 if max(walk.items, walk.span, reach) < 2**31 - _HEADROOM else 64, len(walk.tracks))
 
 
 @triton.jit

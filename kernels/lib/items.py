@@ -4,12 +4,20 @@ Triton has no 16-byte type, so such an item is two 64-bit halves on an extra las
 """
 
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 # Set for each compilation. `tl.target_info` knows only this machine's card, and `explain` compiles for any.
 compiling = SimpleNamespace(backend="cuda")
+
+
+class Fence(NamedTuple):
+    """What keeps a pattern from loads that it would otherwise make."""
+
+    needed: tl.tensor  # a mask, for the whole block or for each lane
+    bounds: tl.tuple  # the lowest address (an int64) and the byte count of an array that the source may overhang; or ()
 
 
 @triton.jit
@@ -26,10 +34,12 @@ def vectors_at(pointer: tl.tensor, offsets: tl.tensor, ITEM: tl.constexpr, VECTO
 
 @triton.jit
 def within(fence: tl.tuple, starts: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """The mask, less the loads that start outside the fence. No load is wide enough to cross it."""
+    """The mask, less the loads that are not needed, or that start out of bounds. None is wide enough to cross them."""
     if len(fence) > 0:
-        lowest, size = fence
-        mask = mask & ((starts.to(tl.int64) - lowest).to(tl.uint64) < size.to(tl.uint64))
+        mask = mask & fence.needed
+        if len(fence.bounds) > 0:
+            lowest, size = fence.bounds
+            mask = mask & ((starts.to(tl.int64) - lowest).to(tl.uint64) < size.to(tl.uint64))
     return mask
 
 

@@ -13,9 +13,10 @@ integers of their own size, and a pattern never knows what they mean.
 - A pattern returns zero bits where its mask is off, but offsets that lie on their tracks even there. The parts of a
   piece have shapes that broadcast together, and so do all the pieces of a pattern that has lanes.
 - A *lane* is one row of a piece: a vector, a group of pixels or an item, which lies in one thread.
-- The caller may add any multiple of `Side.period` bytes to the source pointer.
-- `fence` is `()`, or the lowest address (an int64) and the byte count of an array that the source may overhang. Items
-  outside it are then not loaded, and arrive as zeros. `Side.fence_alignment` tells the planning of it.
+- The caller may add any multiple of `Side.period` bytes to the source pointer. To a pattern that has lanes it may pass
+  a flat tensor with a pointer for each lane, and origins that differ from lane to lane.
+- `fence` is `()` or a `Fence`, and every load goes through `within`. Items that it rules out are not loaded, and arrive
+  as zeros. `Side.fence_alignment` tells the planning of its bounds.
 - A swap runs a pattern again with the two pointers exchanged, and with `exchanged(CONFIG)`.
 """
 
@@ -58,6 +59,7 @@ _FEWER_PATTERNS: dict[type, tuple[Configs, ...]] = {
     # With one side there is nothing to rearrange, and a pixel's worth of hashes would spill.
     Fingerprint: (columns.configs, rows.configs, shifted.configs, general.configs),
 }
+_WITH_LANES = rows.configs, interleaved.configs, shifted.configs, general.configs
 # Strains that end the search: for a better pattern, and for a better configuration of one, each of which is a
 # compilation. Where regions should share their code, a mild cliff is accepted.
 _COMFORTABLE, _SAFE, _TOLERABLE = 0.72, 0.87, 1.25
@@ -69,13 +71,18 @@ _MAJOR_SHARE = 0.25
 _SMALL_RANK = 4
 
 
-def schedule(walk: Walk, task: Task, setting: Setting = DEFAULT_SETTING, total_traffic: int = 0) -> Schedule:
-    """Picks the pattern. `total_traffic` is the bytes that the whole call moves, where this walk is only a part."""
-    return _best(Problem(walk, task, setting, indexer_for(walk), total_traffic or walk.items * walk.pair_bytes))
+def schedule(
+    walk: Walk, task: Task, setting: Setting = DEFAULT_SETTING, total_traffic: int = 0, reach: int = 0
+) -> Schedule:
+    """Picks the pattern.
+
+    `total_traffic` is the bytes that the whole call moves, where this walk is only a part. Indices must hold `reach`.
+    """
+    return _best(Problem(walk, task, setting, indexer_for(walk, reach), total_traffic or walk.items * walk.pair_bytes))
 
 
 def schedule_alike(
-    walks: Sequence[Walk], task: Task, setting: Setting = DEFAULT_SETTING, total_traffic: int = 0
+    walks: Sequence[Walk], task: Task, setting: Setting = DEFAULT_SETTING, total_traffic: int = 0, reach: int = 0
 ) -> list[Schedule]:
     """Schedules for the regions of one call, which share a configuration and a shape of geometry where they can.
 
@@ -83,7 +90,7 @@ def schedule_alike(
     """
     traffic = total_traffic or sum(walk.items * walk.pair_bytes for walk in walks)
     large = is_large(traffic)
-    indexer = Indexer(max(indexer_for(walk).bits for walk in walks), len(walks[0].tracks))
+    indexer = Indexer(max(indexer_for(walk, reach).bits for walk in walks), len(walks[0].tracks))
     left = {place: Problem(walk, task, setting, indexer, traffic, alone=False) for place, walk in enumerate(walks)}
     total_items, schedules = sum(walk.items for walk in walks), {}
     while left:
@@ -104,6 +111,8 @@ def _best(problem: Problem, enough: float = _COMFORTABLE) -> Schedule:
     # Only host arrays can lie between item boundaries, and the interpreter takes those item by item.
     aligned = problem.walk.source.aligned_to(1) and problem.walk.target.aligned_to(1)
     patterns = _FEWER_PATTERNS.get(type(problem.task), PATTERNS) if aligned else (general.configs,)
+    if aligned and not problem.may_share_a_lane(*problem.walk.axes):
+        patterns = _WITH_LANES
     fits, problem = [], problem._replace(good_enough=max(enough, _SAFE))
     for configs in patterns:
         for config in configs(problem):

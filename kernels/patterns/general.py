@@ -34,10 +34,13 @@ def general(
     """Serves any strides and assumes nothing. A block is consecutive items in the target's order, one a lane."""
     index = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
     inside = index < geometry.items
+    if len(tracks) > 0:
+        # Masked lanes must stay on the tracks. Here, and not in `follow`, it lets `locate` share the divisions.
+        index = tl.where(inside, index, 0)
     read, write = locate(index, geometry.axes, CONFIG.exchanged)
     pointers = advance(source, read, SOURCE)
     bits = load_items(pointers, within(fence, pointers, inside), SOURCE)
-    return ((bits, advance(target, write, TARGET), inside, follow(tracks, index, inside, geometry.axes)),)
+    return ((bits, advance(target, write, TARGET), inside, follow(tracks, index, True, geometry.axes)),)
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,7 @@ class Interleaved(Pattern):
     def fit(self, problem: Problem) -> Schedule | None:
         image = _find_image(problem)
         kind = self.channels, self.pitch, self.reverse_pixels, self.reverse_channels, self.packed_target
-        if not (image and image.kind == kind):
+        if not (image and image.kind == kind and problem.may_share_a_lane(image.pixel, image.channel)):
             return None
         walk, (pixel, channel, outer), pixels, read = problem.walk, image, self.pixels, self.source_vector
         source = walk.source.moved(image.group_start(pixels))

@@ -113,12 +113,15 @@ class Rows(Pattern):
     def runs_along(self, track: int) -> bool:
         return self.track_units[track] > 1
 
+    def track_unit(self, track: int) -> int:
+        return self.track_units[track]
+
     def fit(self, problem: Problem) -> Schedule | None:
         walk, indexer, vector = problem.walk, problem.indexer, self.vector * self.pack
         row, *outer = walk.axes
         source, read = walk.source.moved(1 - vector) if self.step < 0 else walk.source, vector if self.step else 1
         if not (
-            (vector == 1 or (row.source, row.target) == (self.step, 1))
+            (vector == 1 or ((row.source, row.target) == (self.step, 1) and problem.may_share_a_lane(row)))
             and source.fits(read, (axis.source for axis in outer))
             and walk.target.fits(vector, (row.size, *(axis.target for axis in outer)))
             and all(_runs_in_vectors(walk, track, unit) for track, unit in enumerate(self.track_units) if unit > 1)

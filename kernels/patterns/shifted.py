@@ -112,7 +112,11 @@ class Shifted(Pattern):
         # Every row gets as many vectors as fit wherever it starts.
         vectors = (row.size - (vector - 1) - 2 * self.margin if self.edges else row.size) // vector
         leftover = row.size - vectors * vector
-        if (row.source, row.target) != (self.step, 1) or leftover > self.edges * vectors:
+        if (
+            (row.source, row.target) != (self.step, 1)
+            or leftover > self.edges * vectors
+            or not problem.may_share_a_lane(row)
+        ):
             return None
         if (self.words and not problem.words) or (self.step and 0 < walk.source.fence_alignment < 4):
             return None

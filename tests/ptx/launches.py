@@ -61,7 +61,7 @@ class _Executor(Executor):
             # Triton's launcher adds two pointers to scratch memory, which these kernels do not use.
             arguments = [*_flat(launch.arguments(arrays, extras)), 0, 0]
             traffic = sum(each.region.traffic for each in launch.regions)
-            blocks = max(launch.programs, sum(each.schedule.blocks for each in launch.regions))
+            blocks = launch.programs if launch.writes else sum(each.schedule.blocks for each in launch.regions)
             self._run(Launch(compiled, arguments, launch.programs, spans, blocks, traffic))
 
     def _launches(self, plan):

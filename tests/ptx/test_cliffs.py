@@ -17,10 +17,6 @@ KNOWN_CLIFFS = {
     "small_conv_weight_flip_transpose": pytest.mark.xfail(
         reason="too small for `boxes`, so its loads scatter", raises=AssertionError, strict=True
     ),
-    **dict.fromkeys(
-        ["normalise_and_mirror_some", "crop_mirror_normalise"],
-        pytest.mark.xfail(reason="per-sample values take trips of their own", raises=AssertionError, strict=True),
-    ),
 }
 
 

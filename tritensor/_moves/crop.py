@@ -15,7 +15,7 @@ from tritensor._layout.arguments import IntsLike, as_ints
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves import route
 from tritensor._moves.extras import SAMPLES, STARTS, Extras, given
-from tritensor._moves.move import Box, Move, Overhang, Rule, checked, from_the_end
+from tritensor._moves.move import Box, Move, Rule, checked, from_the_end
 from tritensor._plan.forms import Form
 from tritensor._plan.regions import Window
 from tritensor._types import Array, DType, Kind, MemoryFormat, Number, Out, Term
@@ -112,19 +112,19 @@ class Crop(Rule):
                 read = views.flipped(read, flips)
             else:
                 write = views.flipped(write, flips)
-            overhangs = tuple(Overhang(dim, self._window(dim, read.shape[dim])) for dim in range(-len(self.size), 0))
-            offset = read.offset + sum(window.start * read.strides[dim] for dim, window, _ in overhangs)
-            if self.starts and all(0 <= window.start <= window.extent - window.size for _, window, _ in overhangs):
-                overhangs = ()
-            yield Box(Layout(target.shape, read.strides, offset), write, 0, wanted, overhangs, has_columns=True)
+            windows = tuple([self._window(dim, read) for dim in range(-len(self.size), 0)])
+            offset = read.offset + sum([window.start * window.step for window in windows])
+            if self.starts and all(0 <= window.start <= window.extent - window.size for window in windows):
+                windows = ()
+            yield Box(Layout(target.shape, read.strides, offset), write, 0, wanted, windows)
 
-    def _window(self, dim: int, extent: int) -> Window:
-        size, sign = self.size[dim], -1 if self.undoes else 1
+    def _window(self, dim: int, source: Layout) -> Window:
+        size, extent, step, sign = self.size[dim], source.shape[dim], source.strides[dim], -1 if self.undoes else 1
         if self.starts:
-            return Window(size, extent, sign * self.starts[dim])
+            return Window(dim, size, extent, step, start=sign * self.starts[dim])
         # A window that starts any further out is just as empty.
         lowest, highest = sorted((-size * sign, extent * sign))
-        return Window(size, extent, 0, sign, lowest, highest)
+        return Window(dim, size, extent, step, 0, sign, lowest, highest)
 
 
 def _check(

@@ -4,7 +4,7 @@ A new extra is a line in `EXTRAS`, from which the operators also get their schem
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Complex, Integral, Real
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from tritensor._layout.layout import Ints
 from tritensor._numpy.casts import cast, resolve
 from tritensor._plan.elements import ELEMENTS, Element, check_has_values
 from tritensor._plan.forms import Form
+from tritensor._plan.tasks import Use
 
 # Those that a call was given, by name, in the order of `EXTRAS`. A check and the planner see an array's form.
 Extras = Mapping[str, Any]
@@ -33,6 +34,8 @@ class Extra:
     leading: ClassVar[bool] = False
 
     name: str
+    use: Use  # what the kernels do with it
+    has_columns: bool = field(default=False, kw_only=True)  # a last dim, with one value for each window
 
     def as_number(self, value: Any) -> complex:
         """Python's own, for a value that is no array."""
@@ -110,12 +113,12 @@ class Fill(Extra):
         return _as_item(number, repr(number), source)
 
 
-SCALE = Term("scale")
-BIAS = Term("bias")
-SAMPLES = PerSample("samples", ("bool",))
-LENGTHS = PerSample("lengths", ("int", "uint"))
-STARTS = PerSample("starts", ("int", "uint"))
-FILL = Fill("fill")
+SCALE = Term("scale", "times")
+BIAS = Term("bias", "plus")
+SAMPLES = PerSample("samples", "choose", ("bool",))
+LENGTHS = PerSample("lengths", "shift", ("int", "uint"))
+STARTS = PerSample("starts", "shift", ("int", "uint"), has_columns=True)
+FILL = Fill("fill", "fill")
 EXTRAS: dict[str, Extra] = {extra.name: extra for extra in (SCALE, BIAS, SAMPLES, LENGTHS, STARTS, FILL)}
 
 

@@ -16,7 +16,7 @@ from tritensor._layout.arguments import IntsLike, as_ints
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves import route
 from tritensor._moves.extras import LENGTHS, NO_EXTRAS, SAMPLES, Extras, given
-from tritensor._moves.move import Box, Move, Overhang, Rule, checked, from_the_end
+from tritensor._moves.move import Box, Move, Rule, checked, from_the_end
 from tritensor._plan.forms import Form
 from tritensor._plan.regions import Window
 from tritensor._types import Array, DType, Kind, MemoryFormat, Out, Term
@@ -175,10 +175,10 @@ class FlipByLength(Rule):
     def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
         (dim,), (source,) = self.dims, sources
         steps, backwards = source.shape[dim], views.flipped(source, self.dims)
-        less_the_length = Window(steps, steps, sign=-1, highest=steps)
-        past_the_end = backwards._replace(offset=backwards.offset + steps * backwards.strides[dim])
-        yield Box(past_the_end, target, overhangs=(Overhang(dim, less_the_length._replace(start=steps)),))
-        yield Box(source, target, overhangs=(Overhang(dim, less_the_length, moves=False),))
+        step = backwards.strides[dim]
+        past_the_end = Layout(source.shape, backwards.strides, backwards.offset + steps * step)
+        yield Box(past_the_end, target, windows=(Window(dim, steps, steps, step, steps, sign=-1, highest=steps),))
+        yield Box(source, target, windows=(Window(dim, steps, steps, step=0, sign=-1, highest=steps),))
 
     def backward(self, source: Ints) -> FlipByLength:
         return self

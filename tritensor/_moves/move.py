@@ -16,14 +16,6 @@ from tritensor._plan.forms import Form, check_same_device
 from tritensor._plan.regions import Window
 
 
-class Overhang(NamedTuple):
-    """A dim on which a box may read past an end of its source."""
-
-    dim: int
-    window: Window
-    moves: bool = True  # per-sample values move what is read, and not only what counts as inside
-
-
 class Box(NamedTuple):
     """Two views of one shape: the elements of `read` go to those of `write`."""
 
@@ -31,8 +23,7 @@ class Box(NamedTuple):
     write: Layout
     source: int | None = 0  # which source `read` is a view of; with None, the box is filled
     wanted: bool | None = None  # only the samples whose entry in `samples` is this
-    overhangs: tuple[Overhang, ...] = ()  # what lies outside is filled or, in a call with no fill, left alone
-    has_columns: bool = False  # `starts` has a last dim, with one value for each overhang
+    windows: tuple[Window, ...] = ()  # what lies outside is filled or, in a call with no fill, left alone
 
 
 @dataclass(frozen=True)

@@ -1,41 +1,43 @@
 """From a move's boxes to regions. It is pure, so every executor gets the same plan."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import gcd
+from typing import NamedTuple
 
+from tritensor._caches import cached
 from tritensor._layout import views
 from tritensor._layout.layout import Ints, Layout
-from tritensor._moves.extras import Extras
+from tritensor._moves.extras import EXTRAS, Extras
 from tritensor._moves.move import Box, Move
-from tritensor._plan.elements import WORDS, working_float
+from tritensor._plan.elements import WORDS, Element, working_float
 from tritensor._plan.forms import VECTOR_BYTES, Form
-from tritensor._plan.regions import Plan, Region, plan_of
-from tritensor._plan.tasks import PLAIN_COPY, Copy, Swap, Term, moves_words
+from tritensor._plan.regions import Plan, Region, Window, moving, plan_of
+from tritensor._plan.tasks import PLAIN_COPY, Argument, Copy, Outside, Swap, moves_words
 from tritensor._plan.walk import Axis, Walk, folded, walk_over
 
-# What a track of positions is a track of.
-_POSITIONS = Form((), (), WORDS[1])
+# What a track of indices is a track of.
+_INDICES = Form((), (), WORDS[1])
+
+
+class _Track(NamedTuple):
+    """An array that a region follows beside its two sides."""
+
+    form: Form
+    view: Layout  # of the box's shape
+    steps: Ints  # items that it moves with each window's shift
 
 
 def plan_move(move: Move, sources: Sequence[Form], extras: Extras, target: Form) -> Plan:
     if not target.count:
         return Plan(())
-    layouts = [source.layout for source in sources]
+    layouts, arrays = [source.layout for source in sources], [*sources, target]
     boxes = _boxes(move, layouts, target.layout)
-    # A term takes the place of the array that it follows, and the rule then cuts the same boxes from it.
-    terms: list[dict[str, Layout]] = [{} for _ in boxes]
-    for role, term in ((role, extras.get(role)) for role in ("scale", "bias")):
-        if isinstance(term, Form) and move.terms_follow_source:
-            seen = [box.read for box in _boxes(move, [views.expand(term.layout, sources[0].shape)], target.layout)]
-        elif isinstance(term, Form):
-            seen = [box.write for box in _boxes(move, layouts, views.expand(term.layout, target.shape))]
-        else:
-            continue
-        for of_box, view in zip(terms, seen, strict=True):
-            of_box[role] = view
-    arrays = [*sources, target]
-    return Plan(_in_words([_region(move, box, seen, arrays, extras) for box, seen in zip(boxes, terms, strict=True)]))
+    tracks: list[dict[str, _Track]] = [{} for _ in boxes]
+    for name, form in extras.items():
+        if isinstance(form, Form):
+            for of_box, track in zip(tracks, _tracks_of(name, form, move, boxes, layouts, target.layout), strict=True):
+                of_box[name] = track
+    return Plan(_in_words([_region(move, box, seen, arrays, extras) for box, seen in zip(boxes, tracks, strict=True)]))
 
 
 def plan_copy(source: Form, target: Form) -> Plan:
@@ -66,13 +68,17 @@ def plan_in_place(move: Move, sources: Sequence[Form], extras: Extras, out: Form
 
 
 def reads_where_it_writes(plan: Plan, role: int | str, distance: int) -> bool:
-    """Whether each item of one input, `distance` bytes past the target, is read only to be written to its own place."""
+    """Whether each item of one input, `distance` bytes past the target, is read only to be written to its own place.
+
+    The input is a source, by its place, or an extra, by its name.
+    """
     for region in plan.regions:
         if isinstance(role, int) and region.source != role:
             continue
-        if region.windows or role in ("samples", "lengths", "starts"):
+        walk, terms = region.walk, region.task.terms if isinstance(region.task, Copy) else ()
+        place = 0 if isinstance(role, int) else next((2 + term.track for term in terms if term.name == role), None)
+        if region.windows or place is None:
             return False
-        walk, place = region.walk, 0 if isinstance(role, int) else 2 + getattr(region.task, role).track
         side = (walk.source, walk.target, *walk.tracks)[place]
         alike = (side.element.size, side.start + distance) == (walk.target.element.size, walk.target.start)
         if not alike or any(axis.strides[place] != axis.target for axis in walk.axes if axis.size > 1):
@@ -83,6 +89,8 @@ def reads_where_it_writes(plan: Plan, role: int | str, distance: int) -> bool:
 def _boxes(move: Move, sources: Sequence[Layout], target: Layout) -> list[Box]:
     """The rule's boxes that have elements. Where its result is broadcast to the target, each gets those dims last."""
     shape = move.rule.shape([source.shape for source in sources])
+    if shape == target.shape:
+        return [box for box in move.rule.boxes(sources, target) if 0 not in box.write.shape]
     added = len(target.shape) - len(shape)
     spread = [dim for dim, size in enumerate(target.shape) if dim < added or shape[dim - added] != size]
     sizes, strides = (tuple(numbers[dim] for dim in spread) for numbers in (target.shape, target.strides))
@@ -94,76 +102,104 @@ def _boxes(move: Move, sources: Sequence[Layout], target: Layout) -> list[Box]:
         box._replace(
             read=with_spread(box.read, (0,) * len(spread)),
             write=with_spread(box.write, strides),
-            overhangs=tuple(each._replace(dim=each.dim + len(box.write.shape)) for each in box.overhangs),
+            windows=tuple(window._replace(dim=window.dim - len(spread)) for window in box.windows),
         )
-        for box in move.rule.boxes(sources, Layout(shape, target.strides[added:]))
-        if 0 not in box.write.shape
+        for box in _boxes(move, sources, Layout(shape, target.strides[added:]))
     ]
 
 
-def _region(move: Move, box: Box, terms: dict[str, Layout], arrays: Sequence[Form], extras: Extras) -> Region:
+def _tracks_of(
+    name: str, form: Form, move: Move, boxes: list[Box], sources: Sequence[Layout], target: Layout
+) -> list[_Track]:
+    """An extra array, as each box sees it."""
+    extra = EXTRAS[name]
+    if extra.leading:
+        # It varies along dim 0 and, under `vmap`, along further leading dims. No rule cuts those.
+        strides = form.strides[:-1] if extra.has_columns else form.strides
+        seen = [Layout(box.write.shape, strides + (0,) * (len(box.write.shape) - len(strides))) for box in boxes]
+    elif move.terms_follow_source:
+        # A term takes the place of the array that it follows, and the rule then cuts the same boxes from it.
+        cut = _boxes(move, [views.expand(form.layout, sources[0].shape)], target)
+        return [_Track(form, box.read, tuple([window.step for window in box.windows])) for box in cut]
+    else:
+        seen = [box.write for box in _boxes(move, sources, views.expand(form.layout, target.shape))]
+    return [_Track(form, view, (0,) * len(box.windows)) for box, view in zip(boxes, seen, strict=True)]
+
+
+def _region(move: Move, box: Box, extra_tracks: dict[str, _Track], arrays: Sequence[Form], extras: Extras) -> Region:
     # A box that is only filled reads nothing, but its walk needs a source all the same.
     index = -1 if box.source is None else box.source
-    source, target, shape = arrays[index], arrays[-1], box.write.shape
-    given = {"starts" if role == "lengths" else role: extra for role, extra in extras.items() if role != "fill"}
-    shifts = given.get("starts")
-    # Per-sample values vary along dim 0 and, under `vmap`, along further leading dims.
-    batch_rank = len(shifts.shape) - box.has_columns if shifts else 0
-    seen = dict(terms)
-    if box.wanted is not None:
-        seen["samples"] = _on_dims(shape, 0, given["samples"].strides)
-    tracked = list(seen)
-    if shifts:
-        seen["starts"] = _on_dims(shape, 0, shifts.strides[:batch_rank])
+    source, target = arrays[index], arrays[-1]
+    if not extras:
+        return Region(walk_over([source, target], [box.read, box.write]), PLAIN_COPY, index)
 
-    positions = [_on_dims(shape, overhang.dim, (1,)) for overhang in box.overhangs]
-    walked = box.read, box.write, *(seen[role] for role in tracked), *positions
+    task = _task(move, box, extra_tracks, extras, working_float(source.element, target.element))
+    tracks = [*extra_tracks.values(), *(_index_track(box, window) for window in box.windows)]
     walk = walk_over(
-        [source, target, *(given[role] for role in tracked), *[_POSITIONS] * len(positions)],
-        [Layout(shape[batch_rank:], view.strides[batch_rank:], view.offset) for view in walked],
+        [source, target, *(track.form for track in tracks)], [box.read, box.write, *(track.view for track in tracks)]
     )
+    if not box.windows:
+        return Region(walk, task, index)
 
-    def steps(dim: int, views: dict[str, Layout]) -> Axis:
-        sides = box.read.strides[dim] * source.element.size, box.write.strides[dim] * target.element.size
-        return Axis(shape[dim], *sides, tuple(views[role].strides[dim] if role in views else 0 for role in given))
+    # Patterns load whole lanes, also those that hang over a window's edge. A window of size 1 cuts no lane.
+    may_overhang = not source.count or any(window.size > 1 and window.step for window in box.windows)
+    fence = range(source.low, source.high)
+    fence_alignment = gcd(VECTOR_BYTES, source.phase + source.low, source.phase + source.high) if may_overhang else 0
+    if task.shifts is None:
+        fenced = Walk(walk.axes, moving(walk.source, (), fence_alignment), walk.target, walk.tracks)
+        return Region(fenced, task, index, box.windows, fence=fence)
 
-    batch, windows = tuple(steps(dim, seen) for dim in range(batch_rank)), []
-    following = terms if move.terms_follow_source else {}
-    for place, (dim, window, moves) in enumerate(box.overhangs):
-        step = steps(dim, following).stepped(int(moves and batch_rank > 0), 1)
-        column = place * shifts.strides[-1] if batch else 0
-        windows.append(window._replace(column=column, source_step=step.source, extra_steps=step.tracks))
-
-    overhanging = [overhang.dim for overhang in box.overhangs if overhang.moves]
-    walk = walk._replace(
-        source=walk.source._replace(
-            period=gcd(VECTOR_BYTES, *(axis.source for axis in batch), *(each.source_step for each in windows)),
-            fence_alignment=gcd(VECTOR_BYTES, source.phase + source.low, source.phase + source.high)
-            * bool(overhanging),
-        ),
-        target=walk.target._replace(period=gcd(VECTOR_BYTES, *(axis.target for axis in batch))),
+    shifts = [
+        Axis(window.size, window.step * source.element.size, 0, tuple([track.steps[place] for track in tracks]))
+        for place, window in enumerate(box.windows)
+    ]
+    shifted = Walk(
+        walk.axes,
+        source=moving(walk.source, [window.step for window in box.windows], fence_alignment),
+        target=walk.target,
+        tracks=tuple([moving(side, track.steps) for side, track in zip(walk.tracks, tracks, strict=True)]),
     )
-    found = {
-        role: Term(
-            place,
-            extra.element if isinstance(extra, Form) else None,
-            tracked.index(role) if role in tracked else 0,
-            role in following and any(following[role].strides[dim] for dim in overhanging),
-        )
-        for place, (role, extra) in enumerate(given.items())
-    }
-    scale, bias, samples, starts = map(found.get, ("scale", "bias", "samples", "starts"))
-    task = Copy(scale, bias, samples, starts, "fill" in extras, wanted=box.wanted, windows=len(windows))
-    if task.terms:
-        task = replace(task, work=working_float(source.element, target.element))
-    if task.takes_fill and (windows or box.source is None):
-        task = replace(task, outside="zero" if move.terms_follow_source else "fill")
-    return Region(walk, task, index, tuple(windows), batch, fence=range(source.low, source.high))
+    column = extras[task.shifts.name].strides[-1] if len(box.windows) > 1 else 0
+    return Region(shifted, task, index, box.windows, tuple(shifts), column, fence)
 
 
-def _on_dims(shape: Ints, first: int, strides: Ints) -> Layout:
-    """A view with these strides from dim `first` on, which stays put along every other dim."""
-    return Layout(shape, (*[0] * first, *strides, *[0] * (len(shape) - first - len(strides))))
+def _index_track(box: Box, window: Window) -> _Track:
+    """The index in the source on a window's dim, by which a kernel tells what is inside."""
+    strides = [0] * len(box.write.shape)
+    strides[window.dim] = int(window.size > 1)
+    steps = [int(other is window) for other in box.windows]
+    return _Track(_INDICES, Layout(box.write.shape, tuple(strides), window.start), tuple(steps))
+
+
+def _task(move: Move, box: Box, tracks: dict[str, _Track], extras: Extras, work: Element) -> Copy:
+    outside: Outside = "kept"
+    if "fill" in extras and (box.windows or box.source is None):
+        outside = "zero" if move.terms_follow_source else "fill"
+    given = []
+    for name in extras:
+        track = tracks.get(name)
+        overhangs = bool(track and box.windows and (any(track.steps) or not track.form.count))
+        given.append((name, track.form.element if track else None, overhangs))
+    return _copy_with(tuple(given), work, box.wanted, len(box.windows), outside)
+
+
+@cached
+def _copy_with(
+    extras: tuple[tuple[str, Element | None, bool], ...],
+    work: Element,
+    wanted: bool | None,
+    windows: int,
+    outside: Outside,
+) -> Copy:
+    """Each extra is its name, its element if it is an array, and whether it overhangs. Arrays take tracks in turn."""
+    arguments, track = list[Argument](), 0
+    for name, element, overhangs in extras:
+        use = EXTRAS[name].use
+        for _ in range(2 if use == "fill" else 1):
+            arguments.append(Argument(name, use, len(arguments), element, track if element else 0, overhangs))
+        track += element is not None
+    has_terms = any(argument.is_term for argument in arguments)
+    return Copy(tuple(arguments), work if has_terms else None, wanted, windows, outside)
 
 
 def _in_words(regions: list[Region]) -> tuple[Region, ...]:
@@ -174,7 +210,7 @@ def _in_words(regions: list[Region]) -> tuple[Region, ...]:
     """
     walks = {place: region.walk for place, region in enumerate(regions) if moves_words(region.walk, region.task)}
     words: dict[int, Walk] = {place: folded(walk) for place, walk in walks.items()}
-    if any(region.batch for region in regions) or len({region.task for region in regions}) < len(regions):
+    if any(region.shifts for region in regions) or len({region.task for region in regions}) < len(regions):
         widths = {word.item_bytes for word in words.values()}
         runs = {walk.axes[0].size * walk.item_bytes for walk in walks.values()}
         if widths != {VECTOR_BYTES} and not (len(widths) == len(runs) == 1 and max(runs) <= 4 * VECTOR_BYTES):

@@ -99,7 +99,7 @@ def _apply_terms(
     for term, given in zip(task.terms, terms, strict=True):
         element = term.element or work
         rows, numbers = _in_long_rows(values, cast(resolve(distinct(given), element), element, work))
-        (np.multiply if term is task.scale else np.add)(rows, numbers, out=rows)
+        (np.multiply if term.use == "times" else np.add)(rows, numbers, out=rows)
     _cast_block(work, target_element, target, values)
 
 

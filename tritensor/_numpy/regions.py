@@ -12,7 +12,7 @@ from tritensor._layout.layout import Ints
 from tritensor._numpy import copying
 from tritensor._numpy.blocks import Array, Block
 from tritensor._plan.regions import Region
-from tritensor._plan.tasks import Copy, Term
+from tritensor._plan.tasks import Argument, Copy
 
 # All of memory as one buffer. A view made from it costs a tenth of one made through `__array_interface__`.
 # It keeps nothing alive, so it must not outlast the call whose operands it describes.
@@ -44,20 +44,16 @@ class HostRegion(NamedTuple):
     source: View
     target: View
     move: copying.Move
-    extras: dict[int, View]  # of each array of terms or `samples`, by its place among the extras
+    tracks: list[View]
 
     @classmethod
     def of(cls, region: Region) -> "HostRegion":
-        source = _view(region, 0, [axis.source for axis in region.batch])
-        target = _view(region, 1, [axis.target for axis in region.batch])
-        if not isinstance(task := region.task, Copy):
-            return cls(region, source, target, copying.assign, {})
-        extras = {
-            term.extra: _view(region, 2 + term.track, [axis.tracks[term.extra] * item.size for axis in region.batch])
-            for term in (*task.terms, None if task.wanted is None else task.samples)
-            if term and (item := term.element)
-        }
-        return cls(region, source, target, copying.move_for(region.walk, task), extras)
+        region = region.by_sample() if region.shifts else region
+        walk, task = region.walk, region.task
+        if not isinstance(task, Copy):
+            return cls(region, _view(region, 0), _view(region, 1), copying.assign, [])
+        tracks = [_view(region, 2 + track) for track in range(len(walk.tracks) - task.windows)]
+        return cls(region, _view(region, 0), _view(region, 1), copying.move_for(walk, task), tracks)
 
     @property
     def task(self) -> Copy:
@@ -65,25 +61,25 @@ class HostRegion(NamedTuple):
 
     def terms(self, extras: Sequence[Any], box: Block = (), shifts: Sequence[int] = ()) -> list[Array]:
         """`scale` and `bias`, given how far each window has been shifted."""
-        return [self._extra(term, extras[term.extra], box, shifts) for term in self.task.terms]
+        return [self._extra(term, extras[term.place], box, shifts) for term in self.task.terms]
 
     def mask(self, extras: Sequence[Any], box: Block = ()) -> Array | None:
-        samples = self.task.samples
-        return None if samples is None or self.task.wanted is None else self._extra(samples, extras[samples.extra], box)
+        choices = self.task.choices
+        return None if choices is None else self._extra(choices, extras[choices.place], box)
 
-    def _extra(self, term: Term, extra: Any, box: Block, shifts: Sequence[int] = ()) -> Array:
-        if term.element is None:
+    def _extra(self, argument: Argument, extra: Any, box: Block, shifts: Sequence[int] = ()) -> Array:
+        if argument.element is None:
             assert self.task.work is not None
             return np.broadcast_to(np.array(extra, numpy_dtype(self.task.work.name)), self.target.box(box).shape)
-        windows = zip(shifts, self.region.windows, strict=False)
-        items = sum(shift * window.extra_steps[term.extra] for shift, window in windows)
-        return view_at(extra.address + items * term.element.size, self.extras[term.extra].box(box))
+        items = sum(
+            shift * axis.tracks[argument.track] for shift, axis in zip(shifts, self.region.shifts, strict=False)
+        )
+        return view_at(extra.address + items * argument.element.size, self.tracks[argument.track].box(box))
 
 
-def _view(region: Region, place: int, batch_strides: list[int]) -> View:
+def _view(region: Region, place: int) -> View:
     """Of the source, the target or a track."""
     walk = region.walk
-    side, axes = (walk.source, walk.target, *walk.tracks)[place], walk.axes[::-1]
-    shape = tuple(axis.size for axis in (*region.batch, *axes))
-    strides = *batch_strides, *(axis.strides[place] * side.element.size for axis in axes)
-    return View(shape, numpy_dtype(side.element.name), side.start, strides)
+    side, axes = (walk.source, walk.target, *walk.tracks)[place], (walk.axes + region.batch)[::-1]
+    shape, strides = [axis.size for axis in axes], [axis.strides[place] * side.element.size for axis in axes]
+    return View(tuple(shape), numpy_dtype(side.element.name), side.start, tuple(strides))

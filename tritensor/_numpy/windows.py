@@ -1,7 +1,6 @@
 """Regions whose windows may overhang the source, on the host. Each sample's part that is inside is a plain slice."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +14,7 @@ from tritensor._numpy.choosing import chosen_jobs
 from tritensor._numpy.regions import HostRegion, View, view_at
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.regions import Region
-from tritensor._plan.tasks import Copy
+from tritensor._plan.tasks import PLAIN_COPY, Copy
 from tritensor._plan.walk import Axis, Walk
 
 # Samples with fewer items would be all Python. Those that have the same values are gathered and moved together.
@@ -29,7 +28,7 @@ _Samples = tuple[Any, ...]
 def window_jobs(each: HostRegion, source: int, target: int, extras: Sequence[Any]) -> Iterator[copying.Job]:
     region, task = each.region, each.task
     for samples, shifts in _by_shift(each, extras):
-        moved = source + sum(shift * window.source_step for shift, window in zip(shifts, region.windows, strict=True))
+        moved = source + sum(shift * axis.source for shift, axis in zip(shifts, region.shifts, strict=False))
         for box, is_inside in _boxes(region, shifts):
             if not is_inside and task.outside == "kept":
                 continue
@@ -37,7 +36,7 @@ def window_jobs(each: HostRegion, source: int, target: int, extras: Sequence[Any
             if is_inside:
                 walk, box_task, read = region.walk, task, view_at(moved, each.source.box(box))
             else:
-                walk, box_task, fill = _filling(region.walk, task, extras[-2:])
+                walk, box_task, fill = _filling(region.walk, task, extras)
                 read = np.broadcast_to(fill, written.shape)
             arrays = [written, read, *(each.terms(extras, box, shifts) if box_task.terms else ())]
             if samples and isinstance(samples[0], np.ndarray):
@@ -50,15 +49,17 @@ def window_jobs(each: HostRegion, source: int, target: int, extras: Sequence[Any
 
 def _by_shift(each: HostRegion, extras: Sequence[Any]) -> Iterator[tuple[_Samples, list[int]]]:
     """Each wanted sample, or each set of small ones, with what its values add to the start of each window."""
-    region, starts = each.region, each.task.starts
-    if starts is None or starts.element is None:
+    region, argument = each.region, each.task.shifts
+    if argument is None or argument.element is None:
         yield (), [0] * len(region.windows)
         return
-    shape, size, columns = tuple(axis.size for axis in region.batch), starts.element.size, []
-    strides = tuple(axis.tracks[starts.extra] * size for axis in region.batch)
-    for window in region.windows:
-        view = View(shape, numpy_dtype(starts.element.name), window.column * size, strides)
-        values = resolve(view_at(extras[starts.extra].address, view), starts.element).ravel()
+    track, rank, columns = each.tracks[argument.track], len(region.batch), []
+    shape = track.shape[:rank]
+    for place, window in enumerate(region.windows):
+        view = View(
+            shape, track.dtype, track.start + place * region.column * argument.element.size, track.strides[:rank]
+        )
+        values = resolve(view_at(extras[argument.place].address, view), argument.element).ravel()
         values = values.clip(max=np.uint64(window.highest)) if values.dtype == np.uint64 else values
         columns.append(window.sign * values.astype(np.int64).clip(window.lowest, window.highest))
     shifts, few = np.stack(columns, 1), region.walk.items < _FEW_ITEMS
@@ -101,12 +102,14 @@ def _boxes(region: Region, shifts: list[int]) -> Iterator[tuple[Block, bool]]:
     yield tuple(box), False
 
 
-def _filling(walk: Walk, task: Copy, halves: Sequence[int]) -> tuple[Walk, Copy, Array]:
+def _filling(walk: Walk, task: Copy, extras: Sequence[Any]) -> tuple[Walk, Copy, Array]:
     """The walk and the task of a copy from one item, and that item."""
     walk = walk._replace(axes=tuple(axis._replace(source=0) for axis in walk.axes))
-    if task.outside == "zero":
+    if task.outside == "fill" and task.fill:
+        halves = extras[task.fill.place : task.fill.place + 2]
+    else:
         walk = walk._replace(source=walk.source._replace(element=walk.target.element.plain))
-        task, halves = replace(task, scale=None, bias=None, work=None), (0, 0)
+        task, halves = PLAIN_COPY, (0, 0)
     return walk, task, np.array(halves, np.int64).view(numpy_dtype(walk.source.element.name))[:1].reshape(())
 
 

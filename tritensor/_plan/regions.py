@@ -3,32 +3,31 @@
 Rolling `[a, b, c, d, e]` by 2 is two regions: one copies `a, b, c` to places 2 to 4, and one `d, e` to places 0 and 1.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 from tritensor._layout.layout import Ints
 from tritensor._plan.tasks import Copy, Swap, Task, traffic
-from tritensor._plan.walk import Axis, Walk
+from tritensor._plan.walk import Axis, Side, Walk
 
 
 class Window(NamedTuple):
-    """One dim of a region that may hang over an end of its source.
+    """A dim on which a box may hang over an end of its source. Rules make it, and kernels read it.
 
-    Position `p` of the region reads index `start + p` of the source, which is inside if it lies in [0, extent).
-    With per-sample values, each sample adds `sign * clamp(value, lowest, highest)` to its start.
+    Position `p` reads index `start + p` of the source, which is inside if it lies in [0, extent). With per-sample
+    values, each sample adds a *shift* of `sign * clamp(value, lowest, highest)` to its start.
     """
 
-    size: int
+    dim: int  # of the box, from the end
+    size: int  # if it is 1, every index on that dim is position 0
     extent: int
+    step: int  # the source's stride; 0 if a shift changes only what counts as inside, and not what is read
     start: int = 0
     sign: int = 0
     lowest: int = 0
     highest: int = 0
-    # Filled in by the planner.
-    column: int = 0  # items from a sample's first value to this window's
-    source_step: int = 0  # bytes that the source moves for each unit of the start
-    extra_steps: Ints = ()  # items that each extra array moves
 
 
 class Region(NamedTuple):
@@ -36,12 +35,35 @@ class Region(NamedTuple):
     task: Task
     source: int = 0  # which of the call's arrays it reads; the target is the last
     windows: tuple[Window, ...] = ()
-    # With per-sample values, the walk covers one sample, and is repeated along these axes. Their strides count bytes
-    # on the two sides, and items in each extra array.
-    batch: tuple[Axis, ...] = ()
-    extra_starts: Ints = ()  # items from each extra's address to the first sample's, if not 0
-    # Where windows may overhang, loads keep within these bytes from the source's address.
-    fence: range = range(0)
+    # With per-sample values, what one unit of each window's shift adds: bytes to the source, and items to each track.
+    shifts: tuple[Axis, ...] = ()
+    column: int = 0  # items from a sample's value for one window to that for the next
+    fence: range = range(0)  # where windows may overhang, loads keep within these bytes from the source's address
+    batch: tuple[Axis, ...] = ()  # after `by_sample`, the walk covers one sample, and is repeated along these axes
+
+    def by_sample(self) -> "Region":
+        """With the axes on which per-sample values change taken out of the walk, and made its batch."""
+        walk, tracks, batch, within = self.walk, self.sample_tracks, list[Axis](), list[Axis]()
+        for axis in walk.axes:
+            (batch if any(axis.tracks[track] for track in tracks) else within).append(axis)
+        batch = batch or [Axis(1, 0, 0, (0,) * len(walk.tracks))]
+        sides = walk.source, walk.target, *walk.tracks
+        source, target, *others = map(moving, sides, zip(*(axis.strides for axis in batch), strict=True))
+        return self._replace(walk=Walk((), source, target, tuple(others)).along(within), batch=tuple(batch))
+
+    @property
+    def sample_tracks(self) -> Ints:
+        return self.task.sample_tracks if isinstance(self.task, Copy) else ()
+
+    @property
+    def reach(self) -> int:
+        """The largest number that a kernel may meet on its way from sample to sample, or in shifting a window."""
+        walk = self.walk._replace(axes=self.walk.axes + self.batch)
+        reach = max(walk.items, walk.span) + abs(self.column) * len(self.shifts)
+        for place, window in enumerate(self.windows):
+            steps = self.shifts[place].tracks if self.shifts else (1,)
+            reach = max(reach + (window.extent + window.size) * max(map(abs, steps)), abs(window.step))
+        return reach
 
     @property
     def samples(self) -> int:
@@ -73,6 +95,12 @@ class Plan:
     @property
     def traffic(self) -> int:
         return sum(region.traffic for region in self.regions)
+
+
+def moving(side: Side, strides: Iterable[int], fence_alignment: int = 0) -> Side:
+    """The side, where any multiples of these strides may be added to its address at run time."""
+    period = gcd(side.period, gcd(*strides) * side.element.size)
+    return Side(side.element, side.start, side.phase, period, fence_alignment or side.fence_alignment)
 
 
 def plan_of(task: Task, *walks: Walk) -> Plan:

@@ -4,12 +4,14 @@ Besides the two sides, a task may take extras: arrays and numbers.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import ClassVar, Literal
 
+from tritensor._layout.layout import Ints
 from tritensor._plan.elements import BOOL, ELEMENTS, WORDS, Element
 from tritensor._plan.squares import SCALES
-from tritensor._plan.walk import Walk
+from tritensor._plan.walk import Axis, Walk
 
 # The element of each extra that is an array, and the type of each that is a number.
 ExtraElements = tuple[Element | type[float] | type[int], ...]
@@ -18,14 +20,29 @@ ExtraElements = tuple[Element | type[float] | type[int], ...]
 TOTALS = 5
 
 
-@dataclass(frozen=True)
-class Term:
-    """How a copy finds one of its extras."""
+# What a copy does with an extra. It multiplies by a term or adds one, chooses the samples that it copies, shifts each
+# sample's windows, or fills what lies outside them.
+Use = Literal["times", "plus", "choose", "shift", "fill"]
+# What becomes of the items outside a region's windows. They are left to a twin, or become the fill before the terms, or
+# zero after them. A region that has a fill and no window is all outside. With "mirror", an item that is shifted past
+# the source's end is not shifted, but reflected in that end; see `scheduling.py`.
+Outside = Literal["kept", "fill", "zero", "mirror"]
 
-    extra: int  # its place among them
+
+@dataclass(frozen=True)
+class Argument:
+    """How a copy finds one of its extras. A fill takes two, for the halves of a source item's bits."""
+
+    name: str
+    use: Use
+    place: int  # among the arguments
     element: Element | None = None  # None for a number
-    track: int = 0
-    overhangs: bool = False  # it follows the source, and so may be read only inside the windows
+    track: int = 0  # of an array
+    overhangs: bool = False  # a term that follows the source, and so may be read only inside the windows
+
+    @property
+    def is_term(self) -> bool:
+        return self.use in ("times", "plus")
 
 
 @dataclass(frozen=True)
@@ -34,31 +51,53 @@ class Copy:
 
     kernel: ClassVar = "copy"
 
-    scale: Term | None = None
-    bias: Term | None = None
-    samples: Term | None = None
-    starts: Term | None = None
-    takes_fill: bool = False  # the last two extras are the halves of a source item's bits
+    arguments: tuple[Argument, ...] = ()
     work: Element | None = None  # the dtype that terms are applied in, if there are any
-    wanted: bool | None = None  # if set, only the samples with this value are copied
-    windows: int = 0  # the last this many tracks are the positions in the region's windows
-    # What lies outside the windows is left alone, or becomes the fill before the terms or zero after them.
-    # A region that has a fill and no window is all outside.
-    outside: Literal["kept", "fill", "zero"] = "kept"
+    wanted: bool | None = None  # if set, only the samples with this choice are copied
+    windows: int = 0  # the last this many tracks are the index in the source, on each window's dim
+    outside: Outside = "kept"
+
+    @cached_property
+    def terms(self) -> tuple[Argument, ...]:
+        return tuple(each for each in self.arguments if each.is_term)
 
     @property
-    def terms(self) -> tuple[Term, ...]:
-        return tuple(term for term in (self.scale, self.bias) if term)
+    def has_term_arrays(self) -> bool:
+        return any(term.element for term in self.terms)
 
-    @property
+    @cached_property
+    def choices(self) -> Argument | None:
+        return None if self.wanted is None else self._first("choose")
+
+    @cached_property
+    def shifts(self) -> Argument | None:
+        return self._first("shift")
+
+    @cached_property
+    def fill(self) -> Argument | None:
+        return self._first("fill")
+
+    @cached_property
     def extras(self) -> ExtraElements:
-        given = (term for term in (self.scale, self.bias, self.samples, self.starts) if term)
-        return *(term.element or float for term in given), *[int, int] * self.takes_fill
+        return tuple(each.element or (int if each.use == "fill" else float) for each in self.arguments)
+
+    @cached_property
+    def sample_tracks(self) -> Ints:
+        """Those of the values that it reads for each sample."""
+        return tuple(each.track for each in (self.choices, self.shifts) if each)
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether it has windows or choices, and so needs more than the plain kernel."""
+        return self.windows > 0 or self.wanted is not None
 
     @property
     def chooses(self) -> bool:
-        """Whether it writes only some of its items, and finds out which at run time."""
+        """Whether it writes only some of its items, and finds out which at run time. Its twin writes the rest."""
         return self.wanted is not None or (self.windows > 0 and self.outside == "kept")
+
+    def _first(self, use: Use) -> Argument | None:
+        return next((each for each in self.arguments if each.use == use), None)
 
 
 @dataclass(frozen=True)
@@ -138,14 +177,24 @@ PLAIN_COPY = Copy()
 def moves_words(walk: Walk, task: Task) -> bool:
     """Whether neighbours on the target's fastest axis may be regrouped without changing the result."""
     if isinstance(task, Copy):
-        same_bits = walk.source.element is walk.target.element and not task.work and task.outside == "kept"
-        return same_bits and not any(walk.axes[0].tracks)
+        element = walk.target.element
+        same_bits = walk.source.element is element and not task.work
+        # Under a lazy bit, the zero of a float is not zero bits.
+        unfilled = task.outside in ("kept", "mirror") or (task.outside == "zero" and not (element.neg or element.conj))
+        return same_bits and unfilled and not any(walk.axes[0].tracks)
     return task.packed if isinstance(task, Equal) else isinstance(task, Swap)
+
+
+def shifts_along(axis: Axis, task: Task) -> bool:
+    """Whether each step of an axis has a shift of its own."""
+    if not isinstance(task, Copy) or task.shifts is None:
+        return False
+    return axis.tracks[task.shifts.track] != 0 or (task.outside == "mirror" and axis.tracks[-1] != 0)
 
 
 def traffic(walk: Walk, task: Task) -> int:
     """The bytes of the two sides that must be read or written. What is broadcast counts once."""
-    source = prod(axis.size for axis in walk.axes if axis.source) * walk.source.element.size
+    source = prod(axis.size for axis in walk.axes if axis.source or shifts_along(axis, task)) * walk.source.element.size
     target = prod(axis.size for axis in walk.axes if axis.target) * walk.target.element.size
     if isinstance(task, Fingerprint) or (isinstance(task, Equal) and task.alias):
         return source

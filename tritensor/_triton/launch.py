@@ -18,8 +18,8 @@ from tritensor._plan.tasks import Copy, Swap
 from tritensor._plan.walk import Axis
 from tritensor._triton.scheduling import Scheduled, scheduled
 from tritensor.kernels.lib.indices import Indexer
-from tritensor.kernels.lib.samples import BatchAxis, PerSample, Stride, Wide, WindowNumbers
 from tritensor.kernels.regions import Group, Groups, Slot, regions
+from tritensor.kernels.samples import Batch, PerSample, Shift, Wide
 from tritensor.kernels.schedule import MULTIPROCESSORS, Setting, rebuilt
 
 # For the interpreter. On a card, `grids.fitted` sizes a reduction by its kernel's occupancy.
@@ -89,8 +89,10 @@ _Members = list[tuple[Scheduled, Slot]]
 def launches_for(plan: Plan, native_float8: bool, setting: Setting) -> list[Launch]:
     """One launch, unless the regions are too many for its arguments."""
     groups: dict[_Signature, _Members] = {}
-    for each in scheduled(plan, setting):
-        slot = _slot(each, plan.writes)
+    all_scheduled = scheduled(plan, setting)
+    most_blocks = max([each.schedule.blocks for each in all_scheduled])
+    for each in all_scheduled:
+        slot = _slot(each, plan.writes, most_blocks)
         groups.setdefault(_signature(each, slot, native_float8), []).append((each, slot))
 
     launches, waiting, held = [], list[tuple[_Signature, _Members, int]](), 0
@@ -141,41 +143,53 @@ def _launch(groups: list[tuple[_Signature, _Members, int]], setting: Setting) ->
     return Launch(variant, programs, scheduled_regions, tuple(pointers), tuple(slots))
 
 
-def _slot(each: Scheduled, writes: bool) -> Slot:
+def _slot(each: Scheduled, writes: bool, most_blocks: int) -> Slot:
     region, schedule = each
-    programs = schedule.blocks * region.samples if writes else min(schedule.blocks, _REDUCING_PROGRAMS)
-    per_sample = _per_sample(each) if region.windows else ()
+    if region.batch:
+        # Twins give a sample the same programs, so that each program finds work in exactly one of them.
+        programs = most_blocks * region.samples
+    else:
+        programs = schedule.blocks if writes else min(schedule.blocks, _REDUCING_PROGRAMS)
+    per_sample = _per_sample(each, most_blocks) if region.windows or region.sample_tracks else ()
     return Slot(0, programs, schedule.blocks, schedule.geometry, schedule.origins, per_sample)
 
 
-def _per_sample(each: Scheduled) -> PerSample:
+def _per_sample(each: Scheduled, programs_a_sample: int) -> PerSample:
+    """The region's numbers, in the units that its pattern counts."""
     region, schedule = each
-    indexer, extras = Indexer(schedule.bits), len(region.task.extras)
-    units = [
-        vector * side.element.size
-        for vector, side in zip(schedule.vectors, (schedule.source, schedule.target), strict=True)
-    ]
+    walk, indexer = region.walk, Indexer(schedule.bits, len(region.walk.tracks))
+    source_unit = schedule.vectors[0] * schedule.source.element.size
+    target_unit = schedule.vectors[1] * schedule.target.element.size
 
-    def stride(axis: Axis) -> Stride:
-        steps = (*axis.tracks, *[0] * (extras - len(axis.tracks)))
-        sides = Wide(axis.source // units[0]), Wide(axis.target // units[1])
-        return Stride(*sides, tuple((Wide(step),) if step else () for step in steps))
+    def in_track_units(strides: Ints) -> Ints:
+        return tuple([stride // schedule.config.track_unit(track) for track, stride in enumerate(strides)])
 
-    return PerSample(
-        indexer.divisor(schedule.blocks),
-        tuple(BatchAxis(indexer.divisor(axis.size), stride(axis)) for axis in reversed(region.batch)),
-        tuple(
-            WindowNumbers(*map(Wide, window[:7]), stride(Axis(1, window.source_step, 0, window.extra_steps)))  # type: ignore[arg-type, call-arg]
-            for window in region.windows
-        ),
-        (Wide(region.fence.start - schedule.source.start), Wide(len(region.fence)))
-        * bool(region.walk.source.fence_alignment),
-        tuple(
-            (Wide(start),) * any(axis.tracks[place] for axis in region.batch)
-            for place, start in enumerate(region.extra_starts)
+    batch: Batch | tuple[()] = ()
+    if region.batch:
+        axes = [
+            Axis(
+                axis.size,
+                source=axis.source * walk.source.element.size // source_unit,
+                target=axis.target * walk.target.element.size // target_unit,
+                tracks=in_track_units(axis.tracks),
+            )
+            for axis in region.batch
+            if axis.size > 1
+        ]
+        batch = Batch(indexer.divisor(programs_a_sample), indexer.locator(axes))
+
+    shifts = [
+        Shift(
+            column=place * region.column,
+            source=(shift.source // source_unit,) if shift.source else (),
+            steps=indexer.steps(in_track_units(shift.tracks)),
         )
-        + ((),) * (extras - len(region.extra_starts)) * bool(region.extra_starts),
-    )
+        for place, shift in enumerate(region.shifts)
+    ]
+    bounds: tuple[Wide, ...] = ()
+    if walk.source.fence_alignment:
+        bounds = Wide(region.fence.start - schedule.source.start), Wide(len(region.fence))
+    return PerSample(batch, region.windows, tuple(shifts), bounds)
 
 
 def _signature(each: Scheduled, slot: Slot, native_float8: bool) -> _Signature:
@@ -198,6 +212,7 @@ def _signature(each: Scheduled, slot: Slot, native_float8: bool) -> _Signature:
         target.element,
         *schedule.vectors,
         native_float8,
+        by_lane=bool(region.sample_tracks) and not region.batch,
     )
     source_alignment, target_alignment = (
         vector * side.element.size if side.aligned_to(vector) else 1
@@ -220,4 +235,4 @@ def _term_alignments(region: Region) -> Iterator[tuple[Ints, int]]:
         if term.element:
             side = region.walk.tracks[term.track]
             if (side.phase - side.start) % VECTOR_BYTES == 0:
-                yield (1, term.extra), VECTOR_BYTES
+                yield (1, term.place), VECTOR_BYTES

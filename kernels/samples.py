@@ -1,0 +1,292 @@
+"""Copies with windows, or with values for each sample: `samples`, `lengths`, `starts` and `index`.
+
+The values say what to load, so a program needs two trips to memory, and should make no more. It first reads the values
+for all of its regions, and then loads everything else.
+
+Long samples go *by program*. A program lies in one sample, so its values are scalars, and it branches past the work
+that they rule out. Short samples go *by lane*. The pattern walks the whole batch, each lane reads its own sample's
+values and gets its own source pointer, and a mask takes the place of the branch.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritensor._plan.regions import Window
+from tritensor.kernels.copy import converted, in_windows, load_terms, store_pieces, tracks_of
+from tritensor.kernels.lib.casts import decode, resolve
+from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, locate
+from tritensor.kernels.lib.items import Fence, advance
+from tritensor.kernels.lib.lanes import or_into
+from tritensor.kernels.lib.tracks import follow, step
+
+_SOME_INSIDE, _SOME_OUTSIDE = tl.constexpr(1), tl.constexpr(2)
+
+
+class Wide(int):
+    """A kernel argument that has 64 bits even where the indices have 32."""
+
+
+class Batch(NamedTuple):
+    programs: Divisor  # for each sample
+    axes: Locator  # from sample to sample
+
+
+class Shift(NamedTuple):
+    """How a window is moved by its sample's value."""
+
+    column: int  # items from a sample's first value to this window's
+    source: tuple[int, ...]  # how far each unit moves the source, or () if only the tracks move
+    steps: Steps
+
+
+class PerSample(NamedTuple):
+    """A region's numbers. Strides on the two sides count aligned units, which proves that the pointers stay aligned."""
+
+    batch: Batch | tuple[()]  # only by program
+    windows: tuple[Window, ...]
+    shifts: tuple[Shift, ...]  # for each window, or for none
+    bounds: tuple[Wide, ...]  # bytes from the source pointer to the array's lowest, and the bytes in the array; or ()
+
+
+class Block(NamedTuple):
+    """A block of a region, ready for its pattern."""
+
+    number: tl.tensor
+    source: tl.tensor
+    target: tl.tensor
+    origins: tl.tuple
+    geometry: tl.tuple
+
+
+class Sample(NamedTuple):
+    """A block and its values, which are still as they were loaded."""
+
+    block: Block
+    is_there: tl.tensor  # false if the region has no block for this program, and its first one stands in
+    numbers: PerSample
+    bounds: tl.tuple  # see `Fence`
+    tracks: tl.tuple  # by lane, those of each piece; by program, one set for the whole block
+    choices: tl.tuple  # for each of those, its entry in `samples`
+    amounts: tl.tuple  # for each window that shifts, its value
+
+
+@triton.jit
+def read_values(
+    program: tl.tensor, source: tl.tensor, target: tl.tensor, extras: tl.tuple, slot: tl.tuple, GROUP: tl.constexpr
+) -> tl.tuple:
+    numbers, is_there, bounds = slot.per_sample, program < slot.programs, ()
+    if len(numbers.bounds) > 0:
+        bounds = source.to(tl.int64) + numbers.bounds[0], numbers.bounds[1]
+    block = Block(tl.where(is_there, program, 0).to(slot.blocks.dtype), source, target, slot.origins, slot.geometry)
+    if len(numbers.batch) > 0:
+        block = _in_its_sample(block, numbers.batch, GROUP)
+        is_there &= block.number < slot.blocks
+
+    tracks, choices, amounts = _tracks_of(block, GROUP) if GROUP.by_lane else (block.origins,), (), ()
+    for k in tl.static_range(len(numbers.shifts)):
+        column = extras[GROUP.task.shifts.place] + numbers.shifts[k].column
+        amounts += (tl.load(column + tracks[0][GROUP.task.shifts.track]),)
+    if GROUP.task.wanted is not None:
+        for k in tl.static_range(len(tracks)):
+            choices += (tl.load(extras[GROUP.task.choices.place] + tracks[k][GROUP.task.choices.track]),)
+    return Sample(block, is_there, numbers, bounds, tracks, choices, amounts)
+
+
+@triton.jit
+def copy_alone(sample: tl.tuple, extras: tl.tuple, GROUP: tl.constexpr) -> None:
+    """All the steps after `read_values`, for one region."""
+    if not GROUP.by_lane:
+        _copy_by_program(sample, extras, GROUP)
+    elif sample.is_there:
+        store(convert(load_by_lane(sample, extras, GROUP), extras, GROUP), GROUP)
+
+
+@triton.jit
+def _copy_by_program(sample: tl.tuple, extras: tl.tuple, GROUP: tl.constexpr) -> None:
+    """Testing each item against a window costs more than moving it, so a block that lies inside skips the tests."""
+    if sample.is_there & _is_wanted(sample, 0, GROUP):
+        windows, shifts = sample.numbers.windows, _shifts(sample, GROUP)
+        block, is_inside, overlaps = (
+            _shifted(sample, shifts, GROUP),
+            tl.full([], True, tl.int1),
+            tl.full([], True, tl.int1),
+        )
+        for k in tl.static_range(len(windows)):
+            first = windows[k].start + (shifts[k] if len(shifts) > 0 else 0)
+            end = first + windows[k].size
+            is_inside &= (first >= 0) & (end <= windows[k].extent)
+            overlaps &= tl.maximum(first, 0) < tl.minimum(end, windows[k].extent)
+        fence = Fence(overlaps, sample.bounds)
+
+        if len(windows) == 0:
+            _copy_block(block, extras, (), (), GROUP)
+        elif GROUP.task.outside == "kept":
+            found = _survey(block, windows, GROUP)
+            if found == _SOME_INSIDE:
+                # It may still load whole words past its last item. A sample that is inside never does.
+                _copy_block(block, extras, (), fence, GROUP)
+            elif found != _SOME_OUTSIDE:
+                _copy_block(block, extras, windows, fence, GROUP)
+        elif is_inside:
+            _copy_block(block, extras, (), (), GROUP)
+        else:
+            _copy_block(block, extras, windows, fence, GROUP)
+
+
+@triton.jit
+def load_by_lane(sample: tl.tuple, extras: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    """Where windows shift, the pattern has lanes and none spans two samples. `samples` alone takes any pattern."""
+    LANES: tl.constexpr = GROUP.config.lanes
+    shifts = _shifts(sample, GROUP)
+    # A mirror leaves nothing outside.
+    windows = () if GROUP.task.outside == "mirror" else sample.numbers.windows
+
+    # A lane is loaded unless, for each of its pieces, a test that holds for the whole lane rules it out.
+    needed, masks = tl.full([], LANES == 1, tl.int1), ()
+    for k in tl.static_range(len(sample.tracks)):
+        wanted = _is_wanted(sample, k, GROUP)
+        if LANES > 1:
+            may_be_inside = in_windows(_shifted_tracks(sample.tracks[k], shifts, sample.numbers), windows, LANES)
+            needed |= may_be_inside & wanted if wanted.numel <= LANES else may_be_inside
+        masks += (sample.is_there & wanted,)
+    fence = Fence(sample.is_there & needed, sample.bounds)
+    return _loaded(_shifted(sample, shifts, GROUP), masks, extras, windows, fence, GROUP)
+
+
+@triton.jit
+def convert(loaded: tl.tuple, extras: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    # Triton 3.6 cannot pass an attribute of a constant straight to a function.
+    SOURCE: tl.constexpr = GROUP.source
+    TARGET: tl.constexpr = GROUP.target
+    NATIVE_FLOAT8: tl.constexpr = GROUP.native_float8
+    TASK: tl.constexpr = GROUP.task
+    pieces, terms, windows = loaded
+    return converted(pieces, terms, extras, windows, SOURCE, TARGET, NATIVE_FLOAT8, TASK)
+
+
+@triton.jit
+def store(pieces: tl.tuple, GROUP: tl.constexpr) -> None:
+    TARGET: tl.constexpr = GROUP.target
+    store_pieces(pieces, TARGET)
+
+
+@triton.jit
+def _copy_block(block: tl.tuple, extras: tl.tuple, windows: tl.tuple, fence: tl.tuple, GROUP: tl.constexpr) -> None:
+    store(convert(_loaded(block, (), extras, windows, fence, GROUP), extras, GROUP), GROUP)
+
+
+@triton.jit
+def _loaded(
+    block: tl.tuple, masks: tl.tuple, extras: tl.tuple, windows: tl.tuple, fence: tl.tuple, GROUP: tl.constexpr
+) -> tl.tuple:
+    """A block's pieces, each under a further mask if there are any, and their terms."""
+    TASK: tl.constexpr = GROUP.task
+    # The terms come first, or the assembler leaves some of them for another trip.
+    terms = load_terms(_tracks_of(block, GROUP), extras, windows, TASK) if TASK.has_term_arrays else ()
+    pieces, masked = _run_pattern(block, fence, GROUP), ()
+    for k in tl.static_range(len(pieces)):
+        bits, pointers, mask, tracks = pieces[k]
+        if len(masks) > 0:
+            mask &= masks[k]
+        if TASK.outside == "kept":
+            mask &= in_windows(tracks, windows)
+        masked += ((bits, pointers, mask, tracks),)
+    return masked, terms, windows
+
+
+@triton.jit
+def _run_pattern(block: tl.tuple, fence: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    PATTERN: tl.constexpr = GROUP.pattern
+    CONFIG: tl.constexpr = GROUP.config
+    SOURCE: tl.constexpr = GROUP.source
+    TARGET: tl.constexpr = GROUP.target
+    number, source, target, origins, geometry = block
+    return PATTERN(number, source, target, origins, geometry, CONFIG, SOURCE, TARGET, fence)
+
+
+@triton.jit
+def _tracks_of(block: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    """Of each piece, from a dry run. The compiler drops its loads, and shares its arithmetic with the real run."""
+    return tracks_of(_run_pattern(block, Fence(tl.full([], False, tl.int1), ()), GROUP))
+
+
+@triton.jit
+def _survey(block: tl.tuple, windows: tl.tuple, GROUP: tl.constexpr) -> tl.tensor:
+    """Whether the block has items inside its windows, and items outside. It reads no memory."""
+    LANES: tl.constexpr = GROUP.config.lanes
+    tracks, found = _tracks_of(block, GROUP), tl.zeros([1], tl.int32)
+    for k in tl.static_range(len(tracks)):
+        found = or_into(found, tl.where(in_windows(tracks[k], windows), _SOME_INSIDE, _SOME_OUTSIDE), LANES)
+    return tl.reduce_or(tl.ravel(found), 0)
+
+
+@triton.jit
+def _in_its_sample(block: tl.tuple, batch: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    """From a block that is counted over the whole batch."""
+    SOURCE: tl.constexpr = GROUP.source
+    TARGET: tl.constexpr = GROUP.target
+    SOURCE_UNIT: tl.constexpr = GROUP.source_unit
+    TARGET_UNIT: tl.constexpr = GROUP.target_unit
+    sample, number = divide(block.number, batch.programs)
+    read, write = locate(sample, batch.axes)
+    source, target = advance(block.source, read, SOURCE, SOURCE_UNIT), advance(block.target, write, TARGET, TARGET_UNIT)
+    return Block(number, source, target, follow(block.origins, sample, True, batch.axes), block.geometry)
+
+
+@triton.jit
+def _is_wanted(sample: tl.tuple, PIECE: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    """Whether `samples` gives a sample to this region, and not to its twin."""
+    if GROUP.task.wanted is None:
+        wanted = tl.full([], True, tl.int1)
+    else:
+        wanted = sample.choices[PIECE] != 0 if GROUP.task.wanted else sample.choices[PIECE] == 0
+    return wanted
+
+
+@triton.jit
+def _shifts(sample: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    """What is added to the start of each window. Values are clamped, so that no wild one overflows an offset."""
+    shifts = ()
+    for k in tl.static_range(len(sample.amounts)):
+        window = sample.numbers.windows[k]
+        shift = window.sign * _clamped(sample.amounts[k], window.lowest, window.highest, GROUP)
+        if GROUP.task.outside == "mirror":
+            index = sample.tracks[0][len(sample.tracks[0]) - 1]
+            shift = tl.where(index + shift < window.extent, shift, 2 * (window.extent - index) - 1)
+        shifts += (shift,)
+    return shifts
+
+
+@triton.jit
+def _clamped(bits: tl.tensor, lowest: tl.tensor, highest: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    ITEM: tl.constexpr = GROUP.task.shifts.element
+    value = decode(resolve(bits, ITEM), ITEM, False)
+    if ITEM.size < 4:
+        value = value.to(tl.int32)
+    elif ITEM.kind == "uint":
+        value = tl.minimum(value.to(tl.uint64), highest.to(tl.uint64)).to(highest.dtype)
+    return tl.maximum(tl.minimum(value, highest), lowest).to(highest.dtype)
+
+
+@triton.jit
+def _shifted(sample: tl.tuple, shifts: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    """The block, with its source and its tracks moved."""
+    SOURCE: tl.constexpr = GROUP.source
+    UNIT: tl.constexpr = GROUP.source_unit
+    number, source, target, origins, geometry = sample.block
+    for k in tl.static_range(len(shifts)):
+        stride = sample.numbers.shifts[k].source
+        if len(stride) > 0:
+            # A pattern takes the pointers of its lanes as a flat tensor.
+            shift = shifts[k] if len(shifts[k].shape) < 2 else tl.reshape(shifts[k], [shifts[k].numel])
+            source = advance(source, shift.to(tl.int64) * stride[0].to(tl.int64), SOURCE, UNIT)
+    return Block(number, source, target, _shifted_tracks(origins, shifts, sample.numbers), geometry)
+
+
+@triton.jit
+def _shifted_tracks(tracks: tl.tuple, shifts: tl.tuple, numbers: tl.tuple) -> tl.tuple:
+    for k in tl.static_range(len(shifts)):
+        tracks = step(tracks, shifts[k], numbers.shifts[k].steps)
+    return tracks
