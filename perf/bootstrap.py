@@ -12,12 +12,15 @@ import pkgutil
 import runpy
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader, SourcelessFileLoader
 from types import FrameType, ModuleType, TracebackType
 from typing import Any, Protocol
+
+# Wherever the script gets these from, tritensor must have the same.
+_SHARED = {"__main__", "tritensor", "torch", "triton", "numpy", "ml_dtypes", "einops"}
 
 
 class Watcher(Protocol):
@@ -33,12 +36,43 @@ class Watcher(Protocol):
         """The script's threads and exit hooks have run too. `early_end` says how it ended, unless it succeeded."""
 
 
+class _Shadowed:
+    """The modules that a file beside the script hides, as a `statistics.py` would. Each side gets its own."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._is_revealed = folder, False
+        self._ours: dict[str, ModuleType] = {}
+
+    @contextmanager
+    def revealed(self) -> Iterator[None]:
+        path, others = sys.path[:], [entry for entry in sys.path if os.path.abspath(entry) != self._folder]
+        beside = pkgutil.iter_modules([self._folder] if path != others else [])
+        names = {each.name for each in beside if PathFinder.find_spec(each.name, others)} - _SHARED
+        if self._is_revealed or not names:
+            yield
+            return
+        theirs = self._swap(names, self._ours)
+        sys.path[:], self._is_revealed = [*others, self._folder], True
+        try:
+            yield
+        finally:
+            sys.path[:], self._is_revealed = path, False
+            self._ours = self._swap(names, theirs)
+
+    @staticmethod
+    def _swap(names: set[str], modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+        taken = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+        sys.modules.update(modules)
+        return taken
+
+
 class _Session:
     """Also a finder of modules, by which it learns that torch or tritensor has been imported."""
 
-    def __init__(self, watcher: str, options: dict[str, Any], home: str) -> None:
+    def __init__(self, watcher: str, options: dict[str, Any], home: str, folder: str) -> None:
         self._watcher_name, self._options, self._home = watcher, options, home
         self._watcher: Watcher | None = None
+        self._shadowed = _Shadowed(folder)
         self._process, self._has_reported = os.getpid(), False
         self.early_end: str | None = None
 
@@ -55,7 +89,7 @@ class _Session:
 
             def execute_and_tell(module: ModuleType) -> None:
                 execute(module)
-                _without_stopping_the_script(afterwards)
+                self._aside(afterwards)
 
             spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
         return spec
@@ -64,8 +98,9 @@ class _Session:
         """A child that the script forked comes back through here too, and has nothing to report."""
         if os.getpid() != self._process:
             return True
-        _without_stopping_the_script(lambda: import_module("tritensor"))
-        return self._watcher is not None and self._watcher.can_report()
+        self._aside(lambda: import_module("tritensor"))
+        with self._shadowed.revealed():
+            return self._watcher is None or self._watcher.can_report()
 
     def report(self) -> None:
         if os.getpid() != self._process or self._has_reported:
@@ -81,8 +116,9 @@ class _Session:
             open(2, "w", 1, errors="replace", closefd=False) as errors,
             redirect_stdout(output),
             redirect_stderr(errors),
+            self._shadowed.revealed(),
         ):
-            import_module("tritensor")
+            self._aside(lambda: import_module("tritensor"))
             if self._watcher:
                 self._watcher.report(self.early_end)
 
@@ -95,12 +131,13 @@ class _Session:
         if self._watcher:
             self._watcher.watch_torch()
 
-
-def _without_stopping_the_script(action: Callable[[], object]) -> None:
-    try:
-        action()
-    except Exception as error:
-        print(f"tritensor could not start, and the script runs without it: {error!r}", file=sys.stderr)
+    def _aside(self, action: Callable[[], object]) -> None:
+        """Whatever goes wrong in it must not stop the script."""
+        try:
+            with self._shadowed.revealed():
+                action()
+        except Exception as error:
+            print(f"tritensor could not start, and the script runs without it: {error!r}", file=sys.stderr)
 
 
 def _report_on_sigterm(session: _Session) -> None:
@@ -144,8 +181,6 @@ def _run_as_main(script: str, arguments: list[str], is_module: bool) -> None:
     sys.orig_argv = [*interpreter, "-m", script, *arguments] if is_module else [*interpreter, script, *arguments]
     sys.argv = ["-m" if is_module else script, *arguments]
     path = os.path.join(os.getcwd(), script)
-    if not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(path))
     # The function of runpy is the one that the interpreter itself calls.
     if is_module:
         runpy._run_module_as_main(script)  # type: ignore[attr-defined]
@@ -175,7 +210,10 @@ def _from_the_script_down(frames: TracebackType | None) -> TracebackType | None:
 
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
-    session = _Session(settings["watcher"], settings["options"], settings["home"])
+    script_folder = os.getcwd() if settings["module"] else os.path.dirname(os.path.realpath(sys.argv[2]))
+    if not sys.flags.safe_path:
+        sys.path[0] = script_folder
+    session = _Session(settings["watcher"], settings["options"], settings["home"], script_folder)
     sys.meta_path.insert(0, session)
     # The first hook to be registered is the last to run.
     atexit.register(session.report)

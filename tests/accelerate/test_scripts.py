@@ -78,9 +78,9 @@ SCRIPTS = {
     "error": UNCLOSED + "def fail(): raise EOFError('short file')\ntry: {}[1]\nexcept KeyError: fail()",
     "own excepthook": "import sys\nsys.excepthook = lambda *error: print(error[2].tb_lineno)\n1 / 0",
     "syntax error": "def (",
-    "message": UNCLOSED + "raise SystemExit('no data')",
     "interrupt": UNCLOSED + "import signal\nsignal.raise_signal(signal.SIGINT)",
-    "closed streams": "import sys\nprint('out')\nsys.stdout.close()\nsys.stderr = open('errors', 'w')\nsys.exit('why')",
+    "closed streams": UNCLOSED
+    + "import sys\nprint('out')\nsys.stdout.close()\nsys.stderr = open('errors', 'w')\nsys.exit('why')",
 }
 # What each command adds, after all that the script wrote.
 ADDITIONS = r"(?s)(tritensor took|Saw no move|made at, and).*"
@@ -111,6 +111,17 @@ def test_a_script_leaves_what_it_does_under_python(tmp_path, name):
         assert (status, errors, files["log"]) == (0, "", b"never closedfrom a threadfrom a hook")
 
 
+@pytest.mark.exhaustive
+def test_a_module_beside_the_script_may_have_the_name_of_one_that_tritensor_imports(tmp_path):
+    def prepare(job):
+        for name in ("click", "rich", "pydantic"):
+            (job / f"{name}.py").write_text("print(__name__, 'beside')")
+        (job / "train.py").write_text("import click, tritensor, rich\nprint(click.__file__, rich.__file__)")
+
+    status, output, errors, _ = assert_alike(tmp_path, prepare, ["job/train.py"])
+    assert (status, errors, output.count(" beside\n")) == (0, "", 2)
+
+
 def in_every_form(job):
     (job / "__main__.py").write_text(SURROUNDINGS)
     (job / "train.py").write_text(SURROUNDINGS.replace(", beside\n", "\nfrom . import beside\n") + LATE_WORK)
@@ -124,10 +135,9 @@ def in_every_form(job):
     ("flags", "words"),
     [
         (["-u", "-Wignore"], ["-m", "job.train"]),
-        (["-O", "-X", "utf8"], ["./job/__main__.py"]),
         ([], ["job"]),
         (["-P"], ["job/job.pyz"]),
-        ([], ["job/compiled.pyc"]),
+        (["-O", "-X", "utf8"], ["./job/compiled.pyc"]),
     ],
 )
 def test_each_way_to_name_a_script(tmp_path, flags, words):
