@@ -74,7 +74,7 @@ def _of_parts(op: str, arguments: Arguments, min_bytes: int) -> Key | str:
         size += last.nbytes
     first = parts[0]
     # A part may be promoted, but to no more than 8 times its size.
-    if 2 * size < min_bytes and (9 * size < min_bytes or all([part.dtype is first.dtype for part in parts])):
+    if 2 * size < min_bytes and (9 * size < min_bytes or len({part.dtype for part in parts}) == 1):
         return TOO_SMALL
     layouts = _outline(first.stride()), _outline(last.stride())
     return (size * size).bit_length(), op, first.get_device(), first.dtype, layouts, len(parts), arguments[1:]
