@@ -11,7 +11,7 @@ import timeit
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean, mean
+from statistics import geometric_mean, mean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,6 @@ from tritensor._selection import using
 from tritensor.perf.workloads import select
 
 VIEWS = 200_000
-NEW_LENGTHS = 300
 
 
 class Row(NamedTuple):
@@ -119,25 +118,25 @@ def step_rows(mode: str) -> Iterator[Row]:
 
 
 def new_length_rows(width: int) -> Iterator[Row]:
-    """The mean over lengths that are each seen once, from empty caches but with every kernel compiled.
+    """The mean over lengths that are each seen once, after 100 others that compile kernels and trace formulas.
 
     Results are not written, so a large one costs no page fault.
     """
     memory, dispatch = torch.empty(8 * 2048 * width, dtype=torch.float16), bare_dispatch()
-    lengths = random.Random(0).sample(range(200, 2048), NEW_LENGTHS)
+    lengths = random.Random(0).sample(range(200, 2048), 1100)
     tensors = [memory[: 8 * length * width].view(8, length, width) for length in lengths]
 
     def each_once(calls: list[Callable[[], Any]]) -> float:
-        clear_caches()
         began = time.thread_time()
         for call in calls:
             call()
-        return (time.thread_time() - began) / len(tensors) * 1e6
+        return (time.thread_time() - began) / len(calls) * 1e6
 
     for name, call_on in moves(8, width).items():
+        clear_caches()
         calls = list(map(call_on, tensors))
-        rounds = [(each_once(calls), microseconds(dispatch, rounds=10)[0]) for _ in range(5)]
-        yield Row(name, *map(min, zip(*rounds, strict=True)))
+        _, *rounds = [(each_once(calls[at : at + 100]), each_once([dispatch] * 100)) for at in range(0, 1100, 100)]
+        yield Row(name, *map(median, zip(*rounds, strict=True)))
 
 
 def image_rows() -> Iterator[Row]:

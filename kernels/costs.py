@@ -8,6 +8,7 @@ from itertools import pairwise
 from math import ceil, gcd, prod
 from typing import NamedTuple
 
+from tritensor._plan.formulas import estimate
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Side, Walk, source_bounds
 
 SECTOR_BYTES, LINE_BYTES = 32, 128
@@ -98,6 +99,7 @@ def target_runs(walk: Walk, axes: Sequence[Axis], items: int) -> Runs:
     return Runs.of(walk.target, length / pieces, starts)
 
 
+@estimate
 def streaming_strain(
     walk: Walk, block: int, vector: int, instructions: float, loads: int = 1, wavefronts: float = 0
 ) -> float:
@@ -120,6 +122,7 @@ def _sharers(walk: Walk, box: dict[Axis, float]) -> float:
     return min(between, SECTOR_BYTES / walk.source.element.size)
 
 
+@estimate
 def source_offsets(indices: list[int], axes: Sequence[Axis]) -> list[int]:
     """Of these flat indices, by the carries from axis to axis, as `Locator` has it."""
     step = axes[0].source if axes else 0

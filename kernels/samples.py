@@ -24,8 +24,11 @@ from tritensor.kernels.lib.tracks import follow, step
 _SOME_INSIDE, _SOME_OUTSIDE = tl.constexpr(1), tl.constexpr(2)
 
 
-class Wide(int):
-    """A kernel argument that has 64 bits even where the indices have 32."""
+class Bounds(NamedTuple):
+    """Of the source array, in bytes. They have 64 bits even where the indices have 32."""
+
+    lowest: int  # from the source pointer
+    size: int
 
 
 class Batch(NamedTuple):
@@ -47,7 +50,7 @@ class PerSample(NamedTuple):
     batch: Batch | tuple[()]  # only by program
     windows: tuple[Window, ...]
     shifts: tuple[Shift, ...]  # for each window, or for none
-    bounds: tuple[Wide, ...]  # bytes from the source pointer to the array's lowest, and the bytes in the array; or ()
+    bounds: Bounds | tuple[()]
 
 
 class Block(NamedTuple):
@@ -78,7 +81,7 @@ def read_values(
 ) -> tl.tuple:
     numbers, is_there, bounds = slot.per_sample, program < slot.programs, ()
     if len(numbers.bounds) > 0:
-        bounds = source.to(tl.int64) + numbers.bounds[0], numbers.bounds[1]
+        bounds = source.to(tl.int64) + numbers.bounds.lowest, numbers.bounds.size
     block = Block(tl.where(is_there, program, 0).to(slot.blocks.dtype), source, target, slot.origins, slot.geometry)
     if len(numbers.batch) > 0:
         block = _in_its_sample(block, numbers.batch, GROUP)

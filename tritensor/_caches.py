@@ -23,6 +23,19 @@ def cached(function: Function) -> Function:
     return cast(Function, remembering)
 
 
+class lazy(Generic[Value]):
+    """As `functools.cached_property`, less the lock that that takes on Python 3.11, which costs a microsecond."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self.compute.__name__] = self.compute(instance)
+        return value
+
+
 class WeighedCache(Generic[Value]):
     """For entries of very different sizes. The oldest go first, so that a hit costs no more than a dict's."""
 

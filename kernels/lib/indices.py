@@ -82,7 +82,7 @@ class Indexer(NamedTuple):
     def signed(self, number: int) -> int:
         """Kernels wrap around, so a term may overflow as long as the sum fits."""
         half = 1 << (self.bits - 1)
-        return (number + half) % (2 * half) - half
+        return number if -half <= number < half else (number + half) % (2 * half) - half
 
 
 def indexer_for(walk: Walk, reach: int = 0) -> Indexer:

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush, nsmallest
 from itertools import count, product
-from math import gcd, inf, prod
+from math import inf, prod
 from operator import add, methodcaller
 from typing import NamedTuple
 
+from tritensor._plan import formulas
+from tritensor._plan.formulas import gcd
 from tritensor._plan.walk import Axis, Walk
 from tritensor.kernels import costs
 from tritensor.kernels.costs import LINE_BYTES, SECTOR_BYTES, Runs, source_offsets, source_runs
@@ -25,6 +27,8 @@ _MOST_IN_ALL, _MOST_IN_A_FAMILY = {_SKETCHED: 18, _SHRUNK: 8}, {_SKETCHED: 6, _S
 _NO_BETTER, _NEXT_CAPACITY = 0.03, 0.002
 # Axes up to this long tend to be a model's constants, such as its heads or a patch. Longer ones change between calls.
 _SHORT_AXIS = 300
+# Of the items that a box had on the walk that it was chosen for, the share that it must have on another.
+_LEAST_FILL = 0.85
 
 
 class Used(NamedTuple):
@@ -162,6 +166,39 @@ class Box(NamedTuple):
         axes, sizes, pitches = self.outline.walk.axes, self.sizes, staging.pitches
         return [Axis(sizes[k], -pitches[k] if axes[k].source < 0 else pitches[k], *axes[k][2:]) for k in places]
 
+    def over(self, walk: Walk, used: Used) -> "Box | None":
+        """The same cut of a walk with other lengths, if a kernel with this much room can take it and stays as full.
+
+        The search only estimates. This states what must hold, so that a formula can check it.
+        """
+        old, axes, vector = self.outline, walk.axes, self.capacity.target_vector
+        along, across = axes[old.run[-1]], axes[old.rows[-1]] if old.rows else old.across
+        run_unit, row_unit = (prod(axes[k].size for k in places[:-1]) for places in (old.run, old.rows))
+        row_starts = [run_unit * along.size, *(axis.target for axis in axes[len(old.run) :])]
+        ragged = not walk.target.fits(max(4 // walk.target.element.size, 1), row_starts)
+        box = self._replace(
+            outline=Outline(walk, old.run, old.rows, along, across, run_unit, row_unit, old.read, old.written, ragged),
+            length=self.length if self.is_cut else along.size,
+            height=self.height if self.height < old.across.size else across.size,
+        )
+        (words, rows), boxes = box.sheet, ceil_div(along.size, box.length) * ceil_div(across.size, box.height)
+        holds = (
+            all(axes[k].target == prod(axis.size for axis in axes[:k]) for k in old.run)
+            and box.length <= along.size
+            and box.height <= across.size
+            and box.stride * axes[box.repeated].target % vector == 0
+            and (
+                row_unit * box.height <= self.capacity.edge_rows
+                if box.has_edges
+                else box.length * run_unit % vector == 0
+            )
+            and 0 < words * rows <= used.sheet
+            and box.repeats <= used.repeats
+            and box.staged().length <= used.stage
+            and run_unit * along.size * row_unit * across.size >= int(_LEAST_FILL * self.items) * boxes
+        )
+        return box if holds else None
+
 
 class Estimate(NamedTuple):
     """What is known so far of one block's costs, under any capacity of the box's family."""
@@ -211,6 +248,7 @@ class _Candidate(NamedTuple):
     estimate: Estimate | None  # None stands for a whole family, which is sketched only when its turn comes
 
 
+@formulas.estimate
 def best_box(problem: Problem, capacities: Sequence[Capacity]) -> tuple[Estimate, Capacity] | None:
     """Under the first capacity that is good enough, or else the best of all. It must beat `problem.to_beat`."""
     long_axes = [axis.size > _SHORT_AXIS for axis in problem.walk.axes]

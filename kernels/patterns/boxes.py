@@ -440,7 +440,9 @@ def _best_of(problem: Problem, choices: list[Boxes]) -> Schedule | None:
 
 
 def _schedule(problem: Problem, estimate: Estimate, capacity: Capacity) -> Schedule | None:
-    box, staging, walk, indexer = estimate.box, estimate.box.staged(), problem.walk, problem.indexer
+    if not (box := estimate.box.over(problem.walk, estimate.used(capacity))):
+        return None
+    staging, walk, indexer = box.staged(), problem.walk, problem.indexer
     axes, run, rows, sizes = walk.axes, box.outline.run, box.outline.rows, box.sizes
     # For a task that takes items, even a twist of nothing costs instructions.
     twisted = capacity.twisted and bool(box.twist or capacity.words or not problem.alone)

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
+from tritensor._plan.formulas import estimate
 from tritensor._plan.tasks import Copy, Swap
 from tritensor._plan.walk import Axis, Walk, in_units, merged
 from tritensor.kernels.costs import LINE_BYTES, leading, load_wavefronts, source_runs, strain, target_runs
@@ -203,6 +204,7 @@ class Interleaved(Pattern):
             self, str(image), geometry, blocks, self._strain(walk, image), source=source, vectors=(read, pixels)
         )
 
+    @estimate
     def _strain(self, walk: Walk, image: "_Image") -> float:
         (pixel, channel, outer), items, size = image, self.pixels * self.channels, walk.target.element.size
         loads = items * walk.source.element.size // 4 + 1 if self.by_words else items // self.source_vector

@@ -155,7 +155,7 @@ class Rows(Pattern):
 
 def configs(problem: Problem) -> Iterator[Rows]:
     walk, task, row = problem.walk, problem.task, problem.walk.axes[0]
-    if row.target != 1 or row.source not in _DIRECTIONS:
+    if row.target != 1 or abs(row.source) > 1:
         return
     # Half vectors would be one more mix of signatures, where long rows can be shifted instead.
     halves = problem.vector > 1 and (problem.alone or problem.vector < 4 or row.size < 2 * problem.vector)

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
+from tritensor._plan.formulas import estimate
 from tritensor._plan.walk import Walk
 from tritensor.kernels.costs import strain, streaming_strain
 from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, locate, whole_vectors
@@ -137,6 +138,7 @@ class Shifted(Pattern):
             vectors=(1, vector),
         )
 
+    @estimate
     def _strain(self, walk: Walk, vectors: int, leftover: int) -> float:
         size, body = walk.source.element.size, 1 - leftover / walk.axes[0].size
         loads = self.vector * size // 4 + (size < 4)

@@ -5,13 +5,14 @@ A span is an aligned stretch of the target, and every span takes its items from 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import gcd, prod
+from math import prod
 from typing import ClassVar, NamedTuple
 
 import triton
 import triton.language as tl
 
 from tritensor._layout.formats import is_dense
+from tritensor._plan.formulas import gcd
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Axis, Walk, in_units, merged, source_bounds
 from tritensor.kernels.costs import LINE_BYTES, gather_wavefronts, source_offsets, strain

@@ -11,6 +11,7 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
+from tritensor._plan.formulas import estimate
 from tritensor._plan.tasks import Compare, Copy
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
 from tritensor.kernels.costs import LINE_BYTES, leading, source_runs, strain, target_runs
@@ -187,6 +188,7 @@ class _Transpose(NamedTuple):
     def stepped(self) -> tuple[bool, bool]:
         return self.across[0].source != 1, self.down[0].target != 1
 
+    @estimate
     def strain(self, height: int, width: int, read: int, written: int) -> float:
         walk, down, across, outer = self
         fill = self.rows * self.columns / (ceil_div(self.rows, height) * height * ceil_div(self.columns, width) * width)
@@ -267,6 +269,7 @@ def _runs(walk: Walk, fastest: Axis) -> tuple[list[Axis], list[Axis], list[Axis]
             return down, across, outer
 
 
+@estimate
 def _tile_shape(problem: Problem, rows: int, columns: int, aligned: bool) -> tuple[int, int]:
     """A line each way, brought to the tile's area along whichever side wastes fewer lanes at the edges."""
     walk = problem.walk

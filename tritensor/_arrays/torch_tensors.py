@@ -61,7 +61,7 @@ def form_from(
     shape: Ints, strides: Ints, dtype: torch.dtype, conj: bool, neg: bool, device: torch.device, phase: int
 ) -> Form:
     check_shape(shape)
-    return Form(tuple(shape), strides, element_of(dtype, conj, neg), _name_of(device), phase)
+    return Form(tuple(shape), strides, _cached_element_of(dtype, conj, neg), _name_of(device), phase)
 
 
 @lru_cache(64)
@@ -74,6 +74,10 @@ def _name_of(device: torch.device) -> str:
 
 def element_of(dtype: torch.dtype, conj: bool = False, neg: bool = False) -> Element:
     return WITH_LAZY_BITS[as_element(dtype), conj, neg] if conj or neg else as_element(dtype)
+
+
+# Dynamo traces the function above, and warns of any cache.
+_cached_element_of = lru_cache(128)(element_of)
 
 
 def check_strided(tensor: torch.Tensor) -> None:

@@ -63,7 +63,7 @@ def wrap_dim(dim: Any, rank: int) -> int:
 
 def wrap_dims(dims: Ints, rank: int) -> Ints:
     """Distinct dims counted from the front, less the one that rank 0 accepts but does not have."""
-    wrapped = tuple(wrap_dim(dim, rank) for dim in dims)
+    wrapped = tuple([wrap_dim(dim, rank) for dim in dims])
     if len(set(wrapped)) < len(wrapped):
         repeated = next(dim for dim in wrapped if wrapped.count(dim) > 1)
         raise ValueError(f"dims {dims} name dim {repeated} more than once; give each dim once")

@@ -50,7 +50,10 @@ def format_strides(shape: Ints, memory_format: str) -> Ints:
 def preserved_strides(shape: Ints, strides: Ints) -> Ints:
     """The strides of `torch.empty_like`, for the absolute values of `strides`."""
     strides = tuple(map(abs, strides))
-    return strides if is_dense(shape, strides) else packed_strides(shape, stride_order(shape, strides))
+    if 0 in shape:
+        return strides
+    order = stride_order(shape, strides)
+    return strides if _is_packed(shape, strides, order) else packed_strides(shape, order)
 
 
 def template_strides(shape: Ints, strides: Ints) -> Ints:
@@ -66,14 +69,14 @@ def is_contiguous(shape: Ints, strides: Ints, memory_format: str = CONTIGUOUS) -
         return False
     if 0 in shape and memory_format not in _RANK_NEEDED:
         return True
-    return _is_packed((strides[dim], shape[dim]) for dim in _fastest_first(len(shape), memory_format))
+    return _is_packed(shape, strides, _fastest_first(len(shape), memory_format))
 
 
 def is_dense(shape: Ints, strides: Ints) -> bool:
     """Whether the elements fill one block of memory exactly once, in any order and direction."""
     strides = tuple(map(abs, strides))
     # Dynamo cannot trace `sorted` over symbolic strides.
-    return 0 in shape or _is_packed((strides[dim], shape[dim]) for dim in stride_order(shape, strides))
+    return 0 in shape or _is_packed(shape, strides, stride_order(shape, strides))
 
 
 def _fastest_first(rank: int, memory_format: str) -> Ints:
@@ -82,12 +85,12 @@ def _fastest_first(rank: int, memory_format: str) -> Ints:
     return tuple(reversed(range(rank)))
 
 
-def _is_packed(strides_and_sizes: Iterable[tuple[int, int]]) -> bool:
+def _is_packed(shape: Ints, strides: Ints, fastest_first: Iterable[int]) -> bool:
     expected = 1
-    for stride, size in strides_and_sizes:
-        if size != 1 and stride != expected:
+    for dim in fastest_first:
+        if shape[dim] != 1 and strides[dim] != expected:
             return False
-        expected *= size
+        expected *= shape[dim]
     return True
 
 
@@ -106,10 +109,10 @@ def stride_order(shape: Ints, strides: Ints) -> list[int]:
     A zero stride compares with nothing, so this is no total order and `sorted` would differ from torch:
     each dim moves forward past slower ones, jumping over those that it cannot be ranked against.
     """
-    order = list(reversed(range(len(shape))))
+    order = list(range(len(shape) - 1, -1, -1))
     for start in range(1, len(order)):
         place = start
-        for earlier in reversed(range(start)):
+        for earlier in range(start - 1, -1, -1):
             ahead, moving = order[earlier], order[place]
             if strides[ahead] == 0 or strides[moving] == 0:
                 continue

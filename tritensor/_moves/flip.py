@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import numpy as np
 
@@ -157,6 +157,8 @@ def contiguous(x: Kind, memory_format: MemoryFormat = "contiguous") -> Kind:
 
 @dataclass(frozen=True)
 class Flip(Rule):
+    swaps: ClassVar = True
+
     some: bool = False  # only the chosen samples
 
     def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:

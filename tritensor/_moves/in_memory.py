@@ -74,7 +74,7 @@ def run(
         # An option that cannot be hashed is a wrong one, which the check will name.
         planned = None
     if planned is None:
-        planned = _plan(check, options, arrays, extras, target)
+        planned = _plan(check, options, arrays, extras and _forms_of(extras, arguments), target)
         calls.put(key, planned, planned.weight)
     call, plan = planned.call, planned.plan
     if call.move is None:
@@ -108,7 +108,7 @@ def run(
         return _run_passes(planned.passes, arrays[0], result)
     if watchers:
         notify(call)
-    if plan.regions:
+    if not plan.is_empty:
         arrays.append(target)
         executor.run(plan, arrays, arguments)
     if target.owner is not result and numpy_arrays.is_copy(target, result):
@@ -138,19 +138,16 @@ def _plan(
     check: Check, options: tuple[Any, ...], arrays: Sequence[Operand], extras: Extras, target: Operand | None
 ) -> _Planned:
     sources, out = [each.form for each in arrays], target and target.form
-    extras = extras and described(extras, _form_of)
     move = check(sources, extras, out, *options)
     if move is None:
         return _Planned(Call(None, sources, extras, sources[0]), Plan(()))
     check_shape(move.shape)
     result = out or Form(move.shape, move.strides([form.layout for form in sources]), move.element, sources[0].device)
+    call = Call(move, sources, extras, result)
     if len(passes := move.rule.passes(sources[0].layout, result.layout)) > 1:
         first = [Move(rule, sources[0].shape, sources[0].element.plain) for rule in passes[:-1]]
-        return _Planned(Call(move, sources, extras, result), Plan(()), None, [*first, move._replace(rule=passes[-1])])
-    plan = planner.plan_move(move, sources, extras, result)
-    return _Planned(
-        Call(move, sources, extras, result), plan, out and planner.plan_in_place(move, sources, extras, out)
-    )
+        return _Planned(call, Plan(()), None, [*first, move._replace(rule=passes[-1])])
+    return _Planned(call, planner.MovePlan(call), out and planner.plan_in_place(call))
 
 
 def _run_passes(passes: Sequence[Move], source: Any, result: Any) -> Array:
@@ -164,8 +161,10 @@ def _describe(array: object) -> Operand:
     return kind_of(type(array)).describe(array)
 
 
-def _form_of(array: object) -> Form:
-    return _describe(array).form
+def _forms_of(extras: Extras, arguments: list[Any]) -> Extras:
+    """As a check sees them. Each array is already an operand among the arguments."""
+    forms = iter([each.form for each in arguments if type(each) is Operand])
+    return described(extras, lambda array: next(forms))
 
 
 def _set_aside(

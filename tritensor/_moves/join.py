@@ -134,9 +134,9 @@ class Join(Rule):
                 yield Box(read, _part(target, dim, start, size), place)
             end = start + size
 
-    def preserved_strides(self, sources: Sequence[Layout]) -> Ints:
+    def preserved_strides(self, sources: Sequence[Layout], result: Ints) -> Ints:
         """As in torch: channels-last if every source is. A stack is a cat seen with one dim split in two."""
-        (dim,), shape = self.dims, self.shape([each.shape for each in sources])
+        (dim,), shape = self.dims, result
         if self.stacks and dim == -1:
             sources = [views.unsqueeze(each, -1) for each in sources]
         found = [formats.suggested_format(each.shape, tuple(map(abs, each.strides))) for each in sources]

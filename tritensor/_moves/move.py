@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
 
 from tritensor._arrays.dtypes import as_element
 from tritensor._layout import formats
@@ -14,6 +15,8 @@ from tritensor._moves.extras import EXTRAS, Extras, check_broadcasts
 from tritensor._plan.elements import FLOAT32, Element, check_cast
 from tritensor._plan.forms import Form, check_same_device
 from tritensor._plan.regions import Window
+
+_NO_TUPLE = -1
 
 
 class Box(NamedTuple):
@@ -36,11 +39,28 @@ class Rule(ABC):
 
     named: ClassVar[dict[str, type["Rule"]]] = {}
     joins: ClassVar[bool] = False  # it takes a list of sources
+    swaps: ClassVar[bool] = False  # with no extras, elements only change places in pairs
 
     dims: Ints  # of the source; an element keeps its index on every other
 
     def __init_subclass__(cls) -> None:
         Rule.named[cls.__name__] = cls
+
+    def numbers(self) -> tuple[list[int], Ints]:
+        """Those in its fields, and how many each field has."""
+        numbers: list[int] = []
+        counts = []
+        for name in self.__match_args__:
+            field = getattr(self, name)
+            # Adding 0 makes a bool an int.
+            numbers += field if isinstance(field, tuple) else (field + 0,)
+            counts.append(len(field) if isinstance(field, tuple) else _NO_TUPLE)
+        return numbers, tuple(counts)
+
+    @classmethod
+    def from_numbers(cls, numbers: Iterator[int], counts: Sequence[int]) -> "Rule":
+        fields: list[Any] = [next(numbers) if count == _NO_TUPLE else tuple(islice(numbers, count)) for count in counts]
+        return cls(*fields)
 
     @abstractmethod
     def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
@@ -58,12 +78,12 @@ class Rule(ABC):
         """Of the result."""
         return sources[0]
 
-    def preserved_strides(self, sources: Sequence[Layout]) -> Ints:
-        """Of the result, under `memory_format="preserve"`."""
+    def preserved_strides(self, sources: Sequence[Layout], result: Ints) -> Ints:
+        """Of a result of that shape, under `memory_format="preserve"`."""
         shape, strides, _ = sources[0]
-        if self.shape([shape]) == shape:
+        if result == shape:
             return formats.preserved_strides(shape, strides)
-        return formats.packed_strides(self.shape([shape]), formats.stride_order(shape, tuple(map(abs, strides))))
+        return formats.packed_strides(result, formats.stride_order(shape, tuple(map(abs, strides))))
 
     def backward(self, source: Ints) -> "Rule":
         """The rule that carries a gradient back to a source of this shape."""
@@ -81,7 +101,7 @@ class Move(NamedTuple):
 
     def strides(self, sources: Sequence[Layout]) -> Ints:
         if self.order is None and self.shape == self.rule.shape([source.shape for source in sources]):
-            return self.rule.preserved_strides(sources)
+            return self.rule.preserved_strides(sources, self.shape)
         return formats.packed_strides(self.shape, self.order or reversed(range(len(self.shape))))
 
 

@@ -1,16 +1,19 @@
 """From a move's boxes to regions. It is pure, so every executor gets the same plan."""
 
-from collections.abc import Sequence
-from math import gcd
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
-from tritensor._caches import cached
+from tritensor._caches import cached, lazy
 from tritensor._layout import views
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves.extras import EXTRAS, Extras
 from tritensor._moves.move import Box, Move
+from tritensor._moves.watching import Call
+from tritensor._plan import formulas
 from tritensor._plan.elements import WORDS, Element, working_float
 from tritensor._plan.forms import VECTOR_BYTES, Form
+from tritensor._plan.formulas import gcd
 from tritensor._plan.regions import Plan, Region, Window, moving, plan_of
 from tritensor._plan.tasks import PLAIN_COPY, Argument, Copy, Outside, Swap, moves_words
 from tritensor._plan.walk import Axis, Walk, folded, walk_over
@@ -27,9 +30,57 @@ class _Track(NamedTuple):
     steps: Ints  # items that it moves with each window's shift
 
 
-def plan_move(move: Move, sources: Sequence[Form], extras: Extras, target: Form) -> Plan:
-    if not target.count:
-        return Plan(())
+class MovePlan(Plan):
+    """Its regions are worked out only if asked for. A GPU does not ask where it has a formula for the launch."""
+
+    def __init__(self, call: Call, in_place: bool = False) -> None:
+        assert call.move is not None
+        self._call, self._move, self._in_place = call, call.move, in_place
+        self.prepared = {}
+        swaps_nothing = in_place and all(call.result.shape[dim] == 1 for dim in call.move.rule.dims)
+        self.is_empty = swaps_nothing or 0 in call.result.shape
+
+    @lazy
+    def regions(self) -> tuple[Region, ...]:  # type: ignore[override]
+        _, sources, extras, target = self._call
+        if self.is_empty:
+            return ()
+        return (
+            _swaps(self._move, sources[0], target) if self._in_place else _copies(self._move, sources, extras, target)
+        )
+
+    def prepare(self, key: Hashable, function: Callable[[Plan], tuple[Any, ...]]) -> tuple[Any, ...]:
+        rule, (_, sources, extras, target) = self._move.rule, self._call
+        numbers, counts = rule.numbers()
+        # All that is no size or stride tells one family of calls from another.
+        family = [key, type(rule), counts, self._move.terms_follow_source, self._in_place, *extras]
+        for form in (*sources, target, *extras.values()):
+            if type(form) is Form:
+                numbers += form.shape + form.strides
+                family += len(form.shape), form.element, form.phase
+            else:
+                family.append(None)
+
+        def with_numbers(others: Sequence[int]) -> tuple[Any, ...]:
+            return function(self if others is numbers else self._with(iter(others), counts))
+
+        return formulas.evaluate(with_numbers, tuple(family), numbers)  # type: ignore[no-any-return]
+
+    def _with(self, numbers: Iterator[int], counts: Ints) -> "MovePlan":
+        """The same call with other numbers, in the order that `prepare` lists them."""
+
+        def resized(form: Form) -> Form:
+            shape, strides = (tuple(islice(numbers, len(form.shape))) for _ in range(2))
+            return Form(shape, strides, form.element, form.device, form.phase)
+
+        rule = type(self._move.rule).from_numbers(numbers, counts)
+        *sources, target = map(resized, (*self._call.sources, self._call.result))
+        extras = {name: resized(x) if type(x) is Form else x for name, x in self._call.extras.items()}
+        move = self._move._replace(rule=rule, shape=target.shape)
+        return MovePlan(Call(move, sources, extras, target), self._in_place)
+
+
+def _copies(move: Move, sources: Sequence[Form], extras: Extras, target: Form) -> tuple[Region, ...]:
     layouts, arrays = [source.layout for source in sources], [*sources, target]
     boxes = _boxes(move, layouts, target.layout)
     tracks: list[dict[str, _Track]] = [{} for _ in boxes]
@@ -37,7 +88,7 @@ def plan_move(move: Move, sources: Sequence[Form], extras: Extras, target: Form)
         if isinstance(form, Form):
             for of_box, track in zip(tracks, _tracks_of(name, form, move, boxes, layouts, target.layout), strict=True):
                 of_box[name] = track
-    return Plan(_in_words([_region(move, box, seen, arrays, extras) for box, seen in zip(boxes, tracks, strict=True)]))
+    return _in_words([_region(move, box, seen, arrays, extras) for box, seen in zip(boxes, tracks, strict=True)])
 
 
 def plan_copy(source: Form, target: Form) -> Plan:
@@ -45,14 +96,17 @@ def plan_copy(source: Form, target: Form) -> Plan:
     return plan_of(PLAIN_COPY, folded(walk_over([source, target])))
 
 
-def plan_in_place(move: Move, sources: Sequence[Form], extras: Extras, out: Form) -> Plan | None:
-    """For a flip of an array into itself, which needs no temporary. None for any other move."""
-    (source, *others), plain = sources, not extras
-    if others or not plain or (source.layout, source.element) != (out.layout, out.element) or not out.count:
+def plan_in_place(call: Call) -> Plan | None:
+    """For a flip whose `out` may be its source, which needs no temporary. None for any other call."""
+    move, (source, *_), extras, out = call
+    if not (move and move.rule.swaps) or extras:
         return None
-    box, *more = _boxes(move, [source.layout], out.layout)
-    if more:
-        return None
+    is_alike = (source.shape, source.strides, source.element) == (out.shape, out.strides, out.element)
+    return MovePlan(call, in_place=True) if is_alike else None
+
+
+def _swaps(move: Move, source: Form, out: Form) -> tuple[Region, ...]:
+    (box,) = _boxes(move, [source.layout], out.layout)
     walk = folded(walk_over([source, out], [box.read, box.write]))
     halves = []
     # Swap the two halves of one flipped axis. An odd size leaves its middle, which the other axes flip likewise.
@@ -64,7 +118,7 @@ def plan_in_place(move: Move, sources: Sequence[Form], extras: Extras, out: Form
         if not odd:
             break
         walk = walk.part(place, half, 1)
-    return plan_of(Swap(), *halves)
+    return tuple([Region(half, Swap()) for half in halves])
 
 
 def reads_where_it_writes(plan: Plan, role: int | str, distance: int) -> bool:
@@ -143,7 +197,7 @@ def _region(move: Move, box: Box, extra_tracks: dict[str, _Track], arrays: Seque
 
     # Patterns load whole lanes, also those that hang over a window's edge. A window of size 1 cuts no lane.
     may_overhang = not source.count or any(window.size > 1 and window.step for window in box.windows)
-    fence = range(source.low, source.high)
+    fence = source.low, source.high
     fence_alignment = gcd(VECTOR_BYTES, source.phase + source.low, source.phase + source.high) if may_overhang else 0
     if task.shifts is None:
         fenced = Walk(walk.axes, moving(walk.source, (), fence_alignment), walk.target, walk.tracks)
@@ -212,7 +266,8 @@ def _in_words(regions: list[Region]) -> tuple[Region, ...]:
     words: dict[int, Walk] = {place: folded(walk) for place, walk in walks.items()}
     if any(region.shifts for region in regions) or len({region.task for region in regions}) < len(regions):
         widths = {word.item_bytes for word in words.values()}
-        runs = {walk.axes[0].size * walk.item_bytes for walk in walks.values()}
-        if widths != {VECTOR_BYTES} and not (len(widths) == len(runs) == 1 and max(runs) <= 4 * VECTOR_BYTES):
+        runs = [walk.axes[0].size * walk.item_bytes for walk in walks.values()]
+        same_short_run = len(widths) == 1 and all(run <= 4 * VECTOR_BYTES and run == runs[0] for run in runs)
+        if widths != {VECTOR_BYTES} and not same_short_run:
             words = {place: folded(walk, 1) for place, walk in walks.items()}
     return tuple(region._replace(walk=words.get(place, region.walk)) for place, region in enumerate(regions))

@@ -1,10 +1,11 @@
 """A form is everything about an array that checks and plans need. Only its address is left out."""
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 
 from tritensor._caches import CACHE_SIZE as CACHE_SIZE
+from tritensor._caches import lazy
 from tritensor._layout import formats
 from tritensor._layout.layout import Ints, Layout, check_shape, reach
 from tritensor._layout.overlap import overlaps_itself
@@ -21,23 +22,20 @@ class Form:
     def __init__(self, shape: Ints, strides: Ints, element: Element, device: str = CPU, phase: int = 0) -> None:
         self.shape, self.strides, self.element, self.device = shape, strides, element, device
         self.phase = phase  # the address of the first element, modulo VECTOR_BYTES
+        self.layout = Layout(shape, strides)
 
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.shape, self.strides)
-
-    @cached_property
+    @lazy
     def count(self) -> int:
         return prod(self.shape)
 
-    @cached_property
+    @lazy
     def low(self) -> int:
         """The elements lie in bytes [low, high) from the address of the first."""
-        return reach(self.shape, self.strides)[0] * self.element.size if self.count else 0
+        return 0 if 0 in self.shape else reach(self.shape, self.strides)[0] * self.element.size
 
-    @cached_property
+    @lazy
     def high(self) -> int:
-        return (reach(self.shape, self.strides)[1] + 1) * self.element.size if self.count else 0
+        return 0 if 0 in self.shape else (reach(self.shape, self.strides)[1] + 1) * self.element.size
 
     def is_in(self, memory_format: str) -> bool:
         formats.check_format(self.shape, memory_format)

@@ -3,12 +3,12 @@
 Rolling `[a, b, c, d, e]` by 2 is two regions: one copies `a, b, c` to places 2 to 4, and one `d, e` to places 0 and 1.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from math import gcd, prod
+from collections.abc import Callable, Hashable, Iterable
+from math import prod
 from typing import Any, NamedTuple
 
 from tritensor._layout.layout import Ints
+from tritensor._plan.formulas import gcd
 from tritensor._plan.tasks import Copy, Swap, Task, traffic
 from tritensor._plan.walk import Axis, Side, Walk
 
@@ -38,7 +38,7 @@ class Region(NamedTuple):
     # With per-sample values, what one unit of each window's shift adds: bytes to the source, and items to each track.
     shifts: tuple[Axis, ...] = ()
     column: int = 0  # items from a sample's value for one window to that for the next
-    fence: range = range(0)  # where windows may overhang, loads keep within these bytes from the source's address
+    fence: Ints = ()  # where windows may overhang, loads keep within these two distances from the source's address
     batch: tuple[Axis, ...] = ()  # after `by_sample`, the walk covers one sample, and is repeated along these axes
 
     def by_sample(self) -> "Region":
@@ -79,13 +79,17 @@ class Region(NamedTuple):
         return traffic(self.walk, self.task) * self.samples // (2 if self.chooses else 1)
 
 
-@dataclass(frozen=True, eq=False)
 class Plan:
     """Its regions have tasks of one class. No two write the same item, so they may run in any order, or at once."""
 
-    regions: tuple[Region, ...]
-    # What each executor has worked out from them, which so lasts just as long as the plan is cached.
-    prepared: dict[object, Any] = field(default_factory=dict, repr=False)
+    def __init__(self, regions: tuple[Region, ...]) -> None:
+        self.regions, self.is_empty = regions, not regions
+        # What each executor has worked out from them, which so lasts just as long as the plan is cached.
+        self.prepared: dict[object, Any] = {}
+
+    def prepare(self, key: Hashable, function: Callable[["Plan"], tuple[Any, ...]]) -> tuple[Any, ...]:
+        """`function(self)`. A move's plan can often tell that from one of other lengths; see `formulas.py`."""
+        return function(self)
 
     @property
     def writes(self) -> bool:

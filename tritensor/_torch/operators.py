@@ -5,7 +5,6 @@ custom operator writes to, so a traced write is torch's own `copy_`.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +36,6 @@ _SCHEMA = ", ".join(
         *(f"Scalar? {name}_number" for name in _AS_NUMBERS),
     ]
 )
-_ONE_NUMBER = -1
 
 
 class Arguments(NamedTuple):
@@ -62,9 +60,8 @@ class Arguments(NamedTuple):
 
     def unpacked(self) -> tuple[Move, Sequence[Tensor], Extras]:
         """The inverse of `apply`."""
-        sources, left = self.sources if isinstance(self.sources, list | tuple) else [self.sources], iter(self.numbers)
-        fields = [next(left) if count == _ONE_NUMBER else tuple(islice(left, count)) for count in self.counts]
-        rule = Rule.named[self.rule](*fields)  # type: ignore[arg-type]
+        sources = self.sources if isinstance(self.sources, list | tuple) else [self.sources]
+        rule = Rule.named[self.rule].from_numbers(iter(self.numbers), self.counts)
         shape = rule.shape([tuple(source.shape) for source in sources]) if self.shape is None else tuple(self.shape)
         order = None if self.order is None else tuple(self.order)
         return Move(rule, shape, as_element(self.dtype), order, self.terms_follow_source), sources, self.extras
@@ -72,10 +69,7 @@ class Arguments(NamedTuple):
 
 def apply(move: Move, sources: Sequence[Tensor], extras: Extras = NO_EXTRAS, *, broadcasts: bool = False) -> Tensor:
     """Calls the operator. The move's shape counts only where it `broadcasts`."""
-    fields = [getattr(move.rule, name) for name in move.rule.__match_args__]
-    # Adding 0 makes a bool an int.
-    numbers = [number for field in fields for number in (field if isinstance(field, tuple) else (field + 0,))]
-    counts = [len(field) if isinstance(field, tuple) else _ONE_NUMBER for field in fields]
+    numbers, counts = move.rule.numbers()
     arguments = (
         *(type(move.rule).__name__, numbers, counts, move.shape if broadcasts else None),
         *(TORCH_DTYPES[move.element.name], move.order, move.terms_follow_source),

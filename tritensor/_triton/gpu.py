@@ -1,6 +1,7 @@
 """Launching on a GPU: the only code that needs one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from tritensor._arrays.devices import gpu_index
@@ -14,8 +15,8 @@ from tritensor._triton.launch import Launch, as_numbers, launches_for
 from tritensor._triton.targets import compiled_for, has_native_float8
 from tritensor.kernels.schedule import Setting
 
-# A launch's pointers, and the function that takes them with the extras.
-_Ready = tuple[tuple[tuple[int, int], ...], Callable[[tuple[int, ...], tuple[float, ...]], None]]
+# A launcher, its programs, its pointers as in `Launch`, and its slots.
+_Ready = tuple[internals.Launcher, int, tuple[tuple[int, int], ...], tuple[Any, ...]]
 
 
 class GpuExecutor(Executor):
@@ -26,13 +27,14 @@ class GpuExecutor(Executor):
     def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
         launches = plan.prepared.get(self)
         if launches is None:
-            launches = plan.prepared[self] = _prepared(plan, arrays[-1].form.device, self._setting)
+            on = arrays[-1].form.device, self._setting
+            launches = plan.prepared[self] = plan.prepare(on, partial(_prepared, *on))
         numbers = as_numbers(extras) if extras else ()
-        for pointers, launch in launches:
+        for launch, programs, pointers, slots in launches:
             addresses = []
             for index, start in pointers:
                 addresses.append(arrays[index].address + start)
-            launch(tuple(addresses), numbers)
+            launch(programs, tuple(addresses), numbers, slots)
 
 
 def forget_launches() -> None:
@@ -41,7 +43,7 @@ def forget_launches() -> None:
     clear_caches()
 
 
-def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[_Ready]:
+def _prepared(device: str, setting: Setting | None, plan: Plan) -> tuple[_Ready, ...]:
     """All that is the same from call to call. Every launch is compiled first, so that a failure writes nothing."""
     for region in plan.regions:
         for side in (region.walk.source, region.walk.target, *region.walk.tracks):
@@ -53,16 +55,16 @@ def _prepared(plan: Plan, device: str, setting: Setting | None) -> list[_Ready]:
 
     def loaded(whole: Launch) -> Iterator[_Ready]:
         compiled, (constant,) = compiled_for(whole.variant, card, device), whole.variant.constants
-        internals.load(compiled)
+        launcher = internals.launcher_for(compiled, index, constant)
         for launch in grids.fitted(whole, compiled, grids.card_at(index)):
-            yield launch.pointers, internals.launcher_for(compiled, launch.grid, index, _plain(launch.slots), constant)
+            yield launcher, launch.programs, launch.pointers, _plain(launch.slots)
 
     # Triton loads a kernel onto the current device.
     with require("torch").cuda.device(index):
         card, chosen = internals.active_driver().get_current_target(), setting or tuning.setting_for(plan, index)
-        return [ready for launch in launches_for(plan, has_native_float8(card), chosen) for ready in loaded(launch)]
+        return tuple(each for launch in launches_for(plan, has_native_float8(card), chosen) for each in loaded(launch))
 
 
 def _plain(nest: tuple[Any, ...]) -> tuple[Any, ...]:
     """Triton's launcher copies a named tuple at every call, and reads a plain one where it lies."""
-    return tuple([_plain(item) if isinstance(item, tuple) else int(item) for item in nest])
+    return tuple([_plain(item) if isinstance(item, tuple) else item for item in nest])

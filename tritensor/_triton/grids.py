@@ -87,4 +87,4 @@ def in_parts(launch: Launch, most_programs: int) -> list[Launch]:
         groups = tuple(tuple(slot._replace(first=slot.first - done) for slot in slots) for slots in launch.slots)
         return launch._replace(slots=groups, programs=min(launch.programs - done, most_programs))
 
-    return [part(done) for done in range(0, launch.programs, most_programs)]
+    return [part(place * most_programs) for place in range(ceil_div(launch.programs, most_programs))]

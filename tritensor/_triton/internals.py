@@ -37,6 +37,8 @@ from tritensor._triton.launch import Variant
 from tritensor.kernels.lib.items import compiling
 from tritensor.kernels.schedule import rebuilt
 
+# Takes the number of programs, and then the pointers, the extras and the slots.
+Launcher = Callable[[int, tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]], None]
 # Called before each access, with "load" or "store", the unmasked addresses and the item size.
 Watcher = Callable[[str, NDArray[np.uint64], int], None]
 
@@ -137,42 +139,40 @@ def _functions_named_by_nesting() -> Iterator[None]:
         yield
 
 
-def launcher_for(
-    compiled: Any, grid: tuple[int, int, int], index: int, slots: tuple[Any, ...], constant: object
-) -> Callable[[tuple[int, ...], tuple[float, ...]], None]:
-    """A function of the pointers and the extras, which launches on GPU `index`, in its stream.
+@lru_cache(CACHE_SIZE)
+def launcher_for(compiled: Any, index: int, constant: object) -> Launcher:
+    """Loads a kernel onto the current device, GPU `index`. Its launches go to that one's current stream.
 
     It is `compiled[grid]`. Where it can, it spares the two microseconds that that spends in Python.
     """
     driver, hooks = active_driver(), triton.knobs.runtime
     current_device, current_stream = driver.get_current_device, driver.get_current_stream
     with _building_c():
-        public = compiled[grid]
+        launcher = compiled.run
 
-    def launch_publicly(pointers: tuple[int, ...], extras: tuple[float, ...]) -> None:
+    def launch_publicly(programs: int, pointers: object, extras: object, slots: object) -> None:
         # Triton launches on the current device, whichever one the memory is on.
         with nullcontext() if current_device() == index else require("torch").cuda.device(index):
-            public(pointers, extras, slots, constant, stream=current_stream(index))
+            compiled[programs, 1, 1](pointers, extras, slots, constant, stream=current_stream(index))
 
     if not _may_launch_in_c(compiled):
         return launch_publicly
-    launcher = compiled.run
     # Triton's launcher adds arguments that are the same every time, and calls C. A copy of it tells us which.
     spy, stream_mark, seen = copy.copy(launcher), object(), list[Any]()
     spy.launch = lambda *arguments: seen.extend(arguments)
-    spy(*grid, stream_mark, compiled.function, compiled.packed_metadata, None, None, None, (), (), slots, constant)
+    spy(1, 1, 1, stream_mark, compiled.function, compiled.packed_metadata, None, None, None, (), (), (), constant)
     # Triton 3.6 passes the kernel's four arguments one by one, and later versions as a tuple.
-    in_c, one_by_one, place = launcher.launch, seen[-1] is constant, seen.index(stream_mark)
-    before, after = tuple(seen[:place]), tuple(seen[place + 1 : -4 if one_by_one else -1])
+    in_c, one_by_one = launcher.launch, seen[-1] is constant
+    fixed = tuple(seen[seen.index(stream_mark) + 1 : -4 if one_by_one else -1])
 
-    def launch(pointers: tuple[int, ...], extras: tuple[float, ...]) -> None:
+    def launch(programs: int, pointers: object, extras: object, slots: object) -> None:
         hooked = getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True)
         if hooked or current_device() != index:
-            launch_publicly(pointers, extras)
+            launch_publicly(programs, pointers, extras, slots)
         elif one_by_one:
-            in_c(*before, current_stream(index), *after, pointers, extras, slots, constant)
+            in_c(programs, 1, 1, current_stream(index), *fixed, pointers, extras, slots, constant)
         else:
-            in_c(*before, current_stream(index), *after, (pointers, extras, slots, constant))
+            in_c(programs, 1, 1, current_stream(index), *fixed, (pointers, extras, slots, constant))
 
     return launch
 
@@ -198,12 +198,6 @@ def _is_tested_release() -> bool:
 def registers_of(compiled: Any) -> int:
     """A thread's, on an NVIDIA card. The driver tells of a kernel that it has loaded, and `cuobjdump` of any other."""
     return getattr(compiled, "n_regs", 0) or int(re.findall(r"REG:(\d+)", cuobjdump(compiled, "-res-usage"))[0])
-
-
-def load(compiled: Any) -> None:
-    """Onto the current device."""
-    with _building_c():
-        compiled[1, 1, 1]
 
 
 def active_driver() -> Any:

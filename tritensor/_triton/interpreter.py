@@ -11,7 +11,7 @@ from tritensor._arrays.operand import Operand
 from tritensor._executor import Executor, Extras
 from tritensor._plan.regions import Plan
 from tritensor._triton.internals import interpret_programs
-from tritensor._triton.launch import launches_for
+from tritensor._triton.launch import Launch, launches_for
 from tritensor._triton.targets import DEFAULT_TARGET, has_native_float8, named_target
 from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 
@@ -21,8 +21,11 @@ class InterpreterExecutor(Executor):
         self._native_float8 = has_native_float8(named_target(target))
         self._setting = setting
 
+    def launches_of(self, plan: Plan) -> list[Launch]:
+        return launches_for(plan, self._native_float8, self._setting)
+
     def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
-        for launch in launches_for(plan, self._native_float8, self._setting):
+        for launch in self.launches_of(plan):
             arguments = launch.arguments(arrays, extras)
             for place, alignment in launch.variant.alignments:
                 # The host forgives this, and a GPU would fault.

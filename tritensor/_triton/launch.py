@@ -19,7 +19,7 @@ from tritensor._plan.walk import Axis
 from tritensor._triton.scheduling import Scheduled, scheduled
 from tritensor.kernels.lib.indices import Indexer
 from tritensor.kernels.regions import Group, Groups, Slot, regions
-from tritensor.kernels.samples import Batch, PerSample, Shift, Wide
+from tritensor.kernels.samples import Batch, Bounds, PerSample, Shift
 from tritensor.kernels.schedule import MULTIPROCESSORS, Setting, rebuilt
 
 # For the interpreter. On a card, `grids.fitted` sizes a reduction by its kernel's occupancy.
@@ -186,9 +186,10 @@ def _per_sample(each: Scheduled, programs_a_sample: int) -> PerSample:
         )
         for place, shift in enumerate(region.shifts)
     ]
-    bounds: tuple[Wide, ...] = ()
+    bounds: Bounds | tuple[()] = ()
     if walk.source.fence_alignment:
-        bounds = Wide(region.fence.start - schedule.source.start), Wide(len(region.fence))
+        low, high = region.fence
+        bounds = Bounds(low - schedule.source.start, high - low)
     return PerSample(batch, region.windows, tuple(shifts), bounds)
 
 
@@ -197,10 +198,8 @@ def _signature(each: Scheduled, slot: Slot, native_float8: bool) -> _Signature:
     source, target = schedule.source, schedule.target
 
     def typed(nest: tuple[Any, ...]) -> tuple[Any, ...]:
-        kinds = (
-            typed(x) if isinstance(x, tuple) else "i64" if isinstance(x, Wide) else f"i{schedule.bits}" for x in nest
-        )
-        return rebuilt(nest, kinds)
+        integer = "i64" if isinstance(nest, Bounds) else f"i{schedule.bits}"
+        return rebuilt(nest, (typed(x) if isinstance(x, tuple) else integer for x in nest))
 
     kernel = getattr(import_module(f"tritensor.kernels.{name}"), name)
     group = Group(

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from math import gcd
 from typing import NamedTuple
 
 from tritensor._plan.forms import VECTOR_BYTES
+from tritensor._plan.formulas import gcd
 from tritensor._plan.regions import Plan, Region
 from tritensor._plan.tasks import Copy
 from tritensor.kernels.costs import LINE_BYTES
 from tritensor.kernels.patterns import schedule, schedule_alike
-from tritensor.kernels.schedule import Schedule, Setting, is_large
+from tritensor.kernels.schedule import Schedule, Setting, ceil_div, is_large
 
 # Bytes read plus written. A shorter sample would leave most of its program idle.
 _LONG_SAMPLE_TRAFFIC = 8192
@@ -104,6 +104,6 @@ def _by_target_phase(region: Region) -> Iterator[Region]:
         walk, batch = region.walk, []
         for first, count, axis in zip(firsts, counts, region.batch, strict=True):
             walk = walk.moved(axis, first)
-            batch.append(axis.stepped(count, len(range(first, axis.size, count))))
+            batch.append(axis.stepped(count, ceil_div(axis.size - first, count)))
         aligned = walk._replace(target=walk.target._replace(period=VECTOR_BYTES))
         yield region._replace(walk=aligned, batch=tuple(batch))
