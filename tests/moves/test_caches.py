@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tritensor as tt
+from tests.helpers import plans_of
 from tests.marks import matrix
 from tritensor._caches import WeighedCache, clear_caches
 
@@ -133,3 +134,25 @@ def test_a_growing_join_leaves_little_behind():
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 4 * 2**20
+
+
+def test_parts_of_one_form_are_planned_once():
+    parts = list(np.arange(4000 * 8, dtype=np.float32).reshape(4000, 2, 4))
+    assert len(set(plans_of(tt.cat, parts))) == 1
+    assert np.array_equal(tt.cat(parts, 1), np.concatenate(parts, 1))
+
+
+@pytest.mark.parametrize("join", ["cat", "stack"])
+def test_a_long_join_reads_its_inputs_before_it_writes(join):
+    out = np.arange(70 * 2).reshape(70, 2)
+    parts = [row[None] if join == "cat" else row for row in out[::-1]]
+    expected = out[::-1].tolist()
+    assert getattr(tt, join)(parts, out=out).tolist() == expected
+
+
+def test_a_long_join_with_gaps_and_empty_parts():
+    x, placeholders = torch.ones(2, 150, requires_grad=True), [torch.empty(0)] * 70
+    used = [place for place in range(3, 140) if place % 3]
+    sum(place * part.sum() for place, part in enumerate(tt.split(x, 1, 1)) if place in used).backward()
+    assert x.grad.tolist() == [[place * (place in used) for place in range(150)]] * 2
+    assert torch.equal(tt.cat([x, *placeholders, 2 * x], 1), torch.cat([x, 2 * x], 1))

@@ -101,7 +101,7 @@ def families(width):
 
 
 @pytest.mark.parametrize("rows", matrix(["37 uint8", "40 float16", "3 uint8", "17 float32"], quick=["37 uint8"]))
-@pytest.mark.parametrize("family", families(1))
+@pytest.mark.parametrize("family", matrix(families(1), quick=["flip_", "transpose", "roll", "cat"]))
 def test_new_lengths_give_the_right_values(family, rows, size_class):
     width, dtype = int(rows.split()[0]), getattr(torch, rows.split()[1])
     draw, executor, call_on = random.Random(1), ByFormula(), families(width)[family]

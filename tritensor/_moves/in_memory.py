@@ -11,7 +11,7 @@ from tritensor._caches import WeighedCache
 from tritensor._layout.layout import check_shape
 from tritensor._moves import planner
 from tritensor._moves.extras import EXTRAS, NO_EXTRAS, Extras, described
-from tritensor._moves.move import Check, Move, check_distinct
+from tritensor._moves.move import Check, Move, Rule, Step, check_distinct
 from tritensor._moves.watching import Call, notify, watchers
 from tritensor._plan.forms import VECTOR_BYTES, Form
 from tritensor._plan.regions import Plan
@@ -27,7 +27,7 @@ class _Planned:
     call: Call  # with no move, the source is the result
     plan: Plan
     in_place: Plan | None = None  # if the one source should turn out to be the target itself
-    passes: Sequence[Move] = ()  # in place of the plan, for a move that takes several
+    steps: Sequence[Step] = ()  # if there are any, they are run in place of the plan
 
     @property
     def weight(self) -> int:
@@ -99,16 +99,16 @@ def run(
         else:
             for each in (*arrays, *arguments):
                 if type(each) is Operand and each.may_overlap(target):
-                    if apart := _set_aside(plan, arrays, extras, target):
+                    if apart := _set_aside(planned, arrays, extras, target):
                         return run(already_checked, (call.move,), *apart, out)
                     break
         # First, so that autograd knows even if the write is interrupted.
         executor.note_write(target)
-    if planned.passes:
-        return _run_passes(planned.passes, arrays[0], result)
-    if watchers:
+    if watchers and check is not _check_step:
         notify(call)
-    if not plan.is_empty:
+    if planned.steps:
+        _run_steps(planned.steps, arrays, extras, target)
+    elif not plan.is_empty:
         arrays.append(target)
         executor.run(plan, arrays, arguments)
     if target.owner is not result and numpy_arrays.is_copy(target, result):
@@ -142,19 +142,23 @@ def _plan(
     if move is None:
         return _Planned(Call(None, sources, extras, sources[0]), Plan(()))
     check_shape(move.shape)
-    result = out or Form(move.shape, move.strides([form.layout for form in sources]), move.element, sources[0].device)
+    layouts = [form.layout for form in sources]
+    result = out or Form(move.shape, move.strides(layouts), move.element, sources[0].device)
     call = Call(move, sources, extras, result)
-    if len(passes := move.rule.passes(sources[0].layout, result.layout)) > 1:
-        first = [Move(rule, sources[0].shape, sources[0].element.plain) for rule in passes[:-1]]
-        return _Planned(call, Plan(()), None, [*first, move._replace(rule=passes[-1])])
-    return _Planned(call, planner.MovePlan(call), out and planner.plan_in_place(call))
+    steps = move.rule.steps(layouts, result.layout)
+    return _Planned(call, planner.MovePlan(call), out and planner.plan_in_place(call), steps)
 
 
-def _run_passes(passes: Sequence[Move], source: Any, result: Any) -> Array:
-    """Through temporaries. An operand's result is one too."""
-    for move in passes[:-1]:
-        source = run(already_checked, (move,), [source])
-    return run(already_checked, (passes[-1],), [source], NO_EXTRAS, result)
+def _run_steps(steps: Sequence[Step], arrays: Sequence[Operand], extras: Extras, target: Operand) -> None:
+    made: Any = None
+    for rule, sources, view in steps:
+        out = view and target.view(view.shape, view.strides, view.offset * target.form.element.size)
+        made = run(_check_step, (rule,), [made] if sources is None else arrays[sources], extras, out)
+
+
+def _check_step(sources: Sequence[Form], extras: Extras, out: Form | None, rule: Rule) -> Move:
+    like = out or sources[0]
+    return Move(rule, like.shape, like.element.plain)
 
 
 def _describe(array: object) -> Operand:
@@ -168,7 +172,7 @@ def _forms_of(extras: Extras, arguments: list[Any]) -> Extras:
 
 
 def _set_aside(
-    plan: Plan, arrays: list[Operand], extras: Extras, target: Operand
+    planned: _Planned, arrays: list[Operand], extras: Extras, target: Operand
 ) -> tuple[list[Operand], Extras] | None:
     """The inputs, with a copy for each that the call would overwrite before it has read it. None if there is none."""
     inputs: dict[Any, Any] = dict(enumerate(arrays)) | dict(described(extras, _describe))
@@ -177,7 +181,7 @@ def _set_aside(
         for role, value in inputs.items()
         if type(value) is Operand
         and value.may_overlap(target)
-        and not planner.reads_where_it_writes(plan, role, value.address - target.address)
+        and (planned.steps or not planner.reads_where_it_writes(planned.plan, role, value.address - target.address))
     }
     inputs |= copies
     return (

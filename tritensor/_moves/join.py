@@ -13,10 +13,12 @@ from tritensor._layout.arguments import as_int, wrap_dim
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves import route
 from tritensor._moves.extras import NO_EXTRAS, Extras
-from tritensor._moves.move import Box, Move, Rule, checked
+from tritensor._moves.move import Box, Move, Rule, Step, checked
 from tritensor._plan.elements import Element, promote
 from tritensor._plan.forms import Form
 from tritensor._types import Array, DType, Kind, MemoryFormat, Out
+
+_PARTS_A_LAUNCH = 32
 
 
 @overload
@@ -133,6 +135,21 @@ class Join(Rule):
                 read = views.unsqueeze(sources[place], dim) if self.stacks else sources[place]
                 yield Box(read, _part(target, dim, start, size), place)
             end = start + size
+
+    def steps(self, sources: Sequence[Layout], target: Layout) -> Sequence[Step]:
+        """A launch at a time. Parts of one form then repeat one call, which is planned once."""
+        shapes = [each.shape for each in sources]
+        if len(shapes) <= _PARTS_A_LAUNCH or self.shape(shapes) != target.shape:
+            return ()
+        (dim,), spans, steps, start = self.dims, self.spans(shapes), [], 0
+        for first in range(0, len(shapes), _PARTS_A_LAUNCH):
+            parts, is_last = slice(first, first + _PARTS_A_LAUNCH), first + _PARTS_A_LAUNCH >= len(shapes)
+            end = target.shape[dim] if is_last else sum(spans[parts][-1])
+            gaps = self.gaps and (self.gaps[first:] if is_last else (*self.gaps[parts], 0))
+            if end > start:
+                steps.append(Step(Join(self.dims, self.stacks, gaps), parts, _part(target, dim, start, end - start)))
+            start = end
+        return steps
 
     def preserved_strides(self, sources: Sequence[Layout], result: Ints) -> Ints:
         """As in torch: channels-last if every source is. A stack is a cat seen with one dim split in two."""

@@ -66,9 +66,9 @@ class Rule(ABC):
     def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
         """Between them they write each element of the target once."""
 
-    def passes(self, source: Layout, target: Layout) -> Sequence["Rule"]:
-        """Rules of the same shape that make this one in turn. Only one that would have too many boxes has several."""
-        return (self,)
+    def steps(self, sources: Sequence[Layout], target: Layout) -> Sequence["Step"]:
+        """Smaller moves that make this one in turn, if it has too many boxes to be worth planning whole."""
+        return ()
 
     def most_boxes(self, sources: int) -> int:
         """A bound on their number, by which a cache weighs the call."""
@@ -88,6 +88,12 @@ class Rule(ABC):
     def backward(self, source: Ints) -> "Rule":
         """The rule that carries a gradient back to a source of this shape."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient; give it a `backward`")
+
+
+class Step(NamedTuple):
+    rule: Rule
+    sources: slice | None  # some of the call's, or None for the result of the step before
+    target: Layout | None  # a view of the call's, or None for a temporary
 
 
 class Move(NamedTuple):

@@ -13,7 +13,7 @@ from tritensor._layout.arguments import IntsLike, as_ints, wrap_dim
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves import route
 from tritensor._moves.extras import NO_EXTRAS, Extras
-from tritensor._moves.move import Box, Move, Rule, checked, from_the_end
+from tritensor._moves.move import Box, Move, Rule, Step, checked, from_the_end
 from tritensor._plan.forms import Form
 from tritensor._types import Array, DType, Kind, MemoryFormat, Out
 
@@ -99,16 +99,17 @@ class Roll(Rule):
                 write += each.write * target.strides[each.dim]
             yield Box(Layout(tuple(sizes), source.strides, read), Layout(tuple(sizes), target.strides, write))
 
-    def passes(self, source: Layout, target: Layout) -> Sequence[Roll]:
+    def steps(self, sources: Sequence[Layout], target: Layout) -> Sequence[Step]:
         """Each shifted dim doubles the boxes. Where that makes them many and small, each dim gets a pass of its own."""
+        (source,) = sources
         if 2 ** len(self.dims) <= _FEW_BOXES or 0 in source.shape:
-            return (self,)
+            return ()
         (axes, shape), boxes = self._axes(source, target), 1
         most = min(max(prod(shape) // _LEAST_BOX_ELEMENTS, _FEW_BOXES), _MOST_BOXES)
         for axis, shift in zip(axes, self.shifts, strict=True):
             boxes *= len(list(islice(_stretches(axis, shape, shift), most + 1)))
         if boxes <= most:
-            return (self,)
+            return ()
         passes = []
         for axis, shift in zip(axes, self.shifts, strict=True):
             # As in long addition again: each digit of the shift moves its own dim, and carries into the slower ones.
@@ -116,7 +117,9 @@ class Roll(Rule):
                 shift, digit = divmod(shift, source.shape[axis[rank - 1]])
                 if digit:
                     passes.append(Roll(axis[:rank], (rank,), (digit,)))
-        return passes
+        inputs = [slice(1)] + [None] * (len(passes) - 1)
+        outputs = [None] * (len(passes) - 1) + [target]
+        return list(map(Step, passes, inputs, outputs))
 
     def most_boxes(self, sources: int) -> int:
         return min(1 << len(self.dims), _MOST_BOXES)
