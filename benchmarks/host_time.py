@@ -11,7 +11,7 @@ import timeit
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean, mean, median
+from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +73,23 @@ def microseconds(*calls: Callable[[], object], rounds: int = 60, number: int = 5
     return [min(times) for times in zip(*taken, strict=True)]
 
 
+def each_once(*contenders: Sequence[Callable[[], object]]) -> list[float]:
+    """Microseconds for calls that are never repeated: the mean of each hundred, and then the median of those.
+
+    The first hundred do not count. They compile the kernels, and trace most formulas.
+    """
+
+    def mean_time(calls: Sequence[Callable[[], object]]) -> float:
+        began = time.thread_time()
+        for call in calls:
+            call()
+        return (time.thread_time() - began) / len(calls) * 1e6
+
+    clear_caches()
+    rounds = [[mean_time(calls[at : at + 100]) for calls in contenders] for at in range(0, len(contenders[0]), 100)]
+    return [median(times) for times in zip(*rounds[1:], strict=True)]
+
+
 def moves(batch: int, width: int) -> dict[str, Callable[[Tensor], Callable[[], Any]]]:
     """Each takes a float16 tensor of shape (batch, any length from 8 on, width), and gives a call on it."""
     scale, bias, samples = torch.ones(width), torch.ones(width), torch.ones(batch, dtype=torch.bool)
@@ -118,32 +135,21 @@ def step_rows(mode: str) -> Iterator[Row]:
 
 
 def new_length_rows(width: int) -> Iterator[Row]:
-    """The mean over lengths that are each seen once, after 100 others that compile kernels and trace formulas.
-
-    Results are not written, so a large one costs no page fault.
-    """
+    """Results are not written, so a large one costs no page fault."""
     memory, dispatch = torch.empty(8 * 2048 * width, dtype=torch.float16), bare_dispatch()
     lengths = random.Random(0).sample(range(200, 2048), 1100)
     tensors = [memory[: 8 * length * width].view(8, length, width) for length in lengths]
 
-    def each_once(calls: list[Callable[[], Any]]) -> float:
-        began = time.thread_time()
-        for call in calls:
-            call()
-        return (time.thread_time() - began) / len(calls) * 1e6
-
     for name, call_on in moves(8, width).items():
-        clear_caches()
-        calls = list(map(call_on, tensors))
-        _, *rounds = [(each_once(calls[at : at + 100]), each_once([dispatch] * 100)) for at in range(0, 1100, 100)]
-        yield Row(name, *map(median, zip(*rounds, strict=True)))
+        yield Row(name, *each_once(list(map(call_on, tensors)), [dispatch] * len(tensors)))
 
 
 def image_rows() -> Iterator[Row]:
     """What a data loader's worker does to each image, on one thread and with no GPU."""
     draw, scale, bias = np.random.default_rng(0), *np.ones((2, 3), np.float32)
-    sizes = draw.integers(256, 640, (200, 2)).tolist()
-    images = [(draw.integers(0, 256, (h, w, 3), np.uint8), h - 224 - h % 31, w - 224 - w % 29) for h, w in sizes]
+    sizes = draw.integers(256, 640, (1100, 2)).tolist()
+    pixels = draw.integers(0, 256, 640 * 640 * 3, np.uint8)
+    images = [(pixels[: h * w * 3].reshape(h, w, 3), *draw.integers(0, (h - 223, w - 223)).tolist()) for h, w in sizes]
 
     def ours(image: Any, top: int, left: int) -> object:
         return tt.crop(image, (top, left, 0), (224, 224, 3), flip=1, scale=scale, bias=bias)
@@ -159,14 +165,10 @@ def image_rows() -> Iterator[Row]:
         planes = image[top : top + 224, left : left + 224][:, ::-1].transpose(2, 0, 1).astype(np.float32, order="C")
         return planes * scale[:, None, None] + bias[:, None, None]
 
-    def each_once(call: Callable[..., object]) -> float:
-        clear_caches()
-        return mean(timeit.timeit(partial(call, *each), number=1, timer=time.thread_time) for each in images) * 1e6
-
     with using(NumpyExecutor()):
-        for name, calls in {"to HWC": (ours, plain), "to CHW": (ours_to_planes, plain_to_planes)}.items():
-            rounds = [[each_once(call) for call in calls] for _ in range(5)]
-            yield Row(f"crop, mirror and normalise {name}", *map(min, zip(*rounds, strict=True)))
+        for name, pair in {"to HWC": (ours, plain), "to CHW": (ours_to_planes, plain_to_planes)}.items():
+            calls = [[partial(call, *each) for each in images] for call in pair]
+            yield Row(f"crop, mirror and normalise {name}", *each_once(*calls))
 
 
 def resident_bytes() -> int:

@@ -48,7 +48,7 @@ def test_what_cannot_be_traced_is_still_right_and_soon_not_tried(awkward):
         return (awkward(numbers[0]),)
 
     assert [formulas.evaluate(function, "key", [n]) for n in range(17, 90)] == [(awkward(n),) for n in range(17, 90)]
-    assert 0 < sum(traced) <= 8
+    assert 0 < sum(traced) <= 5
 
 
 class ByFormula(InterpreterExecutor):
@@ -135,7 +135,7 @@ def test_few_of_many_lengths_are_planned(family, width):
         x = memory[: 3 * length * width].view(3, length, width)
         with using(executor):
             CALLS[family](x, draw.randint(20, 50))
-    assert executor.planned <= (30 if family == "transpose" else 6)
+    assert executor.planned <= (30 if family == "transpose" else 8)
     for found, cold in executor.launches:
         if "boxes" not in cold[0].variant.constants[0].name and found[0].variant == cold[0].variant:
             assert [each[1:2] + each[3:] for each in found] == [each[1:2] + each[3:] for each in cold]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import overload
+from typing import ClassVar, overload
 
 import numpy as np
 
@@ -89,6 +89,8 @@ def crop(
 
 @dataclass(frozen=True)
 class Crop(Rule):
+    positions: ClassVar = "starts"
+
     size: Ints
     starts: Ints  # empty where each sample has its own
     flips: Ints

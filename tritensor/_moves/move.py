@@ -40,27 +40,35 @@ class Rule(ABC):
     named: ClassVar[dict[str, type["Rule"]]] = {}
     joins: ClassVar[bool] = False  # it takes a list of sources
     swaps: ClassVar[bool] = False  # with no extras, elements only change places in pairs
+    positions: ClassVar[str | None] = None  # a field that says only where it reads, and so changes no cost
 
     dims: Ints  # of the source; an element keeps its index on every other
 
     def __init_subclass__(cls) -> None:
         Rule.named[cls.__name__] = cls
 
-    def numbers(self) -> tuple[list[int], Ints]:
-        """Those in its fields, and how many each field has."""
+    def numbers(self, origin: int = 0) -> tuple[list[int], Ints]:
+        """Those in its fields, and how many each field has. Its positions count from `origin`."""
         numbers: list[int] = []
         counts = []
         for name in self.__match_args__:
             field = getattr(self, name)
-            # Adding 0 makes a bool an int.
-            numbers += field if isinstance(field, tuple) else (field + 0,)
-            counts.append(len(field) if isinstance(field, tuple) else _NO_TUPLE)
+            if isinstance(field, tuple):
+                numbers += [each - origin for each in field] if origin and name == self.positions else field
+                counts.append(len(field))
+            else:
+                numbers.append(field + 0)  # which makes a bool an int
+                counts.append(_NO_TUPLE)
         return numbers, tuple(counts)
 
     @classmethod
-    def from_numbers(cls, numbers: Iterator[int], counts: Sequence[int]) -> "Rule":
-        fields: list[Any] = [next(numbers) if count == _NO_TUPLE else tuple(islice(numbers, count)) for count in counts]
-        return cls(*fields)
+    def from_numbers(cls, numbers: Iterator[int], counts: Sequence[int], origin: int = 0) -> "Rule":
+        fields: dict[str, Any] = {}
+        for name, count in zip(cls.__match_args__, counts, strict=True):
+            fields[name] = next(numbers) if count == _NO_TUPLE else tuple(islice(numbers, count))
+        if origin and cls.positions:
+            fields[cls.positions] = tuple([each + origin for each in fields[cls.positions]])
+        return cls(**fields)
 
     @abstractmethod
     def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:

@@ -20,6 +20,8 @@ from tritensor._plan.walk import Axis, Walk, folded, walk_over
 
 # What a track of indices is a track of.
 _INDICES = Form((), (), WORDS[1])
+# A formula serves numbers that are near its own. Counted from here, all positions are near each other.
+_FAR_AWAY = -(2**40)
 
 
 class _Track(NamedTuple):
@@ -51,7 +53,7 @@ class MovePlan(Plan):
 
     def prepare(self, key: Hashable, function: Callable[[Plan], tuple[Any, ...]]) -> tuple[Any, ...]:
         rule, (_, sources, extras, target) = self._move.rule, self._call
-        numbers, counts = rule.numbers()
+        numbers, counts = rule.numbers(_FAR_AWAY)
         # All that is no size or stride tells one family of calls from another.
         family = [key, type(rule), counts, self._move.terms_follow_source, self._in_place, *extras]
         for form in (*sources, target, *extras.values()):
@@ -73,7 +75,7 @@ class MovePlan(Plan):
             shape, strides = (tuple(islice(numbers, len(form.shape))) for _ in range(2))
             return Form(shape, strides, form.element, form.device, form.phase)
 
-        rule = type(self._move.rule).from_numbers(numbers, counts)
+        rule = type(self._move.rule).from_numbers(numbers, counts, _FAR_AWAY)
         *sources, target = map(resized, (*self._call.sources, self._call.result))
         extras = {name: resized(x) if type(x) is Form else x for name, x in self._call.extras.items()}
         move = self._move._replace(rule=rule, shape=target.shape)

@@ -16,6 +16,7 @@ from tritensor._numpy.converters import convert, converter
 from tritensor._numpy.restriding import LONG_RUN_BYTES, assign, needs_no_trick, packed, restride
 from tritensor._numpy.threads import PIECES_PER_THREAD, run_pieces, thread_count
 from tritensor._plan.elements import Element
+from tritensor._plan.formulas import estimate
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Walk
 
@@ -31,6 +32,7 @@ _FEW_ITEMS = 4096
 _MOST_BLOCKS_PER_PIECE = 32
 
 
+@estimate
 def move_for(walk: Walk, task: Copy) -> Move:
     """A copy on one thread, which is right for any box cut from the walk's arrays, at any alignment.
 
@@ -94,13 +96,17 @@ def _apply_terms(
     source_element: Element, target_element: Element, task: Copy, target: Array, source: Array, *terms: Array
 ) -> None:
     work = task.work or source_element
-    values = np.empty(target.shape, numpy_dtype(work.name))
+    in_target = target_element is work and target.flags.c_contiguous
+    # A term may be the target itself, and must then be read before anything is written.
+    in_target = in_target and not any(np.may_share_memory(target, term) for term in terms)
+    values = target if in_target else np.empty(target.shape, numpy_dtype(work.name))
     _cast_block(source_element, work, values, source)
     for term, given in zip(task.terms, terms, strict=True):
         element = term.element or work
         rows, numbers = _in_long_rows(values, cast(resolve(distinct(given), element), element, work))
         (np.multiply if term.use == "times" else np.add)(rows, numbers, out=rows)
-    _cast_block(work, target_element, target, values)
+    if not in_target:
+        _cast_block(work, target_element, target, values)
 
 
 def _cast_block(source_element: Element, target_element: Element, target: Array, source: Array) -> None:

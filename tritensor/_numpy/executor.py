@@ -25,21 +25,21 @@ class NumpyExecutor(Executor):
     def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
         prepared = plan.prepared.get(self)
         if prepared is None:
-            prepared = plan.prepared[self] = _prepared(plan)
+            prepared = plan.prepared[self] = plan.prepare("numpy", _prepared)
         regions, only_assigns = prepared
         target = arrays[-1].address
         if only_assigns:
             for each in regions:
                 view_at(target, each.target)[...] = view_at(arrays[each.region.source].address, each.source)
-        elif isinstance(plan.regions[0].task, Copy):
+        elif isinstance(regions[0].region.task, Copy):
             copying.run_moves(job for each in regions for job in _jobs(each, arrays, extras))
         else:
             for each in regions:
                 quietly(_run_other, each, arrays[0].address, target, extras)
 
 
-def _prepared(plan: Plan) -> tuple[list[HostRegion], bool]:
-    regions = [HostRegion.of(region) for region in plan.regions]
+def _prepared(plan: Plan) -> tuple[tuple[HostRegion, ...], bool]:
+    regions = tuple([HostRegion.of(region) for region in plan.regions])
     plain = all(
         each.move is copying.assign and each.source.dtype == each.target.dtype and not each.region.task.extras
         for each in regions

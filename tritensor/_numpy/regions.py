@@ -44,15 +44,15 @@ class HostRegion(NamedTuple):
     source: View
     target: View
     move: copying.Move
-    tracks: list[View]
+    tracks: tuple[View, ...]
 
     @classmethod
     def of(cls, region: Region) -> "HostRegion":
         region = region.by_sample() if region.shifts else region
         walk, task = region.walk, region.task
         if not isinstance(task, Copy):
-            return cls(region, _view(region, 0), _view(region, 1), copying.assign, [])
-        tracks = [_view(region, 2 + track) for track in range(len(walk.tracks) - task.windows)]
+            return cls(region, _view(region, 0), _view(region, 1), copying.assign, ())
+        tracks = tuple([_view(region, 2 + track) for track in range(len(walk.tracks) - task.windows)])
         return cls(region, _view(region, 0), _view(region, 1), copying.move_for(walk, task), tracks)
 
     @property

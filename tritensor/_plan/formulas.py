@@ -31,34 +31,31 @@ Operator = Callable[[Any, Any], Any]
 _SMALL = 16
 # A formula serves numbers from a third of those that it was traced on to three times, over which its estimates hold.
 _SPREAD = 3
-# Tracing costs several plans. A family of calls may trace this many formulas more than it has been served by.
-_CREDIT = 8
 _MOST_FORMULAS, _MOST_STEPS = 48, 2000
 
 _is_tracing = ContextVar("is_tracing", default=False)
 
 
 def evaluate(function: Callable[[Sequence[int]], Any], key: Hashable, numbers: Sequence[int]) -> Any:
-    """`function(numbers)`, which is a nest of plain tuples. `key` stands for all else that the function depends on."""
+    """`function(numbers)`, which is a nest of tuples. `key` stands for all else that the function depends on."""
     # Each distinct large number is one variable, and the calls that differ only in those are one family.
     variables: dict[int, int] = {}
     outline = [n if -_SMALL <= n <= _SMALL else variables.setdefault(n, _SMALL + 1 + len(variables)) for n in numbers]
     key, values = (key, *outline), list(variables)
     family = _families.get(key)
     if family is None:
-        # Most shapes never change, so the first of a family is not traced.
-        _families.put(key, _Family(), len(outline))
-        return function(numbers)
+        _families.put(key, family := _Family(), len(outline))
     for formula in family.formulas:
         if (result := formula.apply(values)) is not None:
-            family.credit = min(family.credit + 1, _CREDIT)
+            family.patience = 1
             return result
-    if family.credit > 0:
-        family.credit -= 1
-        if formula := _trace(function, numbers, values):
-            family.formulas = (formula, *family.formulas[: _MOST_FORMULAS - 1])
-            _families.put(key, family, len(formula.constants) + len(formula.steps) + len(formula.tuples))
-            return formula.apply(values)
+    family.misses += 1
+    if family.misses > family.patience:
+        family.misses, family.patience = 0, 2 * family.patience
+        if traced := _trace(function, numbers, values):
+            family.formulas = (traced, *family.formulas[: _MOST_FORMULAS - 1])
+            _families.put(key, family, len(traced.constants) + len(traced.steps) + len(traced.tuples))
+            return traced.apply(values)
     return function(numbers)
 
 
@@ -106,7 +103,10 @@ class _Formula(NamedTuple):
 @dataclass(slots=True)
 class _Family:
     formulas: tuple[_Formula, ...] = ()
-    credit: int = _CREDIT
+    # Tracing costs several plans, and most shapes never change. So this many calls are planned as usual first,
+    # and twice as many after each formula that has not served.
+    patience: int = 2
+    misses: int = 0
 
 
 _families = WeighedCache[_Family](100_000)
@@ -252,7 +252,7 @@ def _range_around(value: int) -> tuple[int, int]:
 def _formula(tape: _Tape, variables: list[Traced], result: tuple[Any, ...]) -> _Formula:
     """From the steps that a test or the result needs."""
     constants: dict[Hashable, Any] = {}
-    tuples: dict[Hashable, list[Hashable]] = {}
+    tuples: dict[Hashable, tuple[type, list[Hashable]]] = {}
 
     def name_of(nest: Any) -> Hashable:
         if type(nest) is Traced:
@@ -260,13 +260,13 @@ def _formula(tape: _Tape, variables: list[Traced], result: tuple[Any, ...]) -> _
         name = f"part {id(nest)}"
         items = list(map(name_of, nest)) if isinstance(nest, tuple) else []
         if nest is result or not all(item in constants for item in items):
-            tuples[name] = items
+            tuples[name] = type(nest), items
         else:
             constants[name] = nest
         return name
 
     name_of(result)
-    needed, steps = {item for items in tuples.values() for item in items}, []
+    needed, steps = {item for _, items in tuples.values() for item in items}, []
     for (function, first, second), noted in reversed(tape.items()):
         if isinstance(noted, bool) or noted.name in needed:
             steps.insert(0, (function, first, second, noted))
@@ -281,11 +281,13 @@ def _formula(tape: _Tape, variables: list[Traced], result: tuple[Any, ...]) -> _
         highest=[each.bounds[1] for each in variables],
         constants=list(constants.values()),
         steps=[(f, place[a], place[b], noted if isinstance(noted, bool) else None) for f, a, b, noted in steps],
-        tuples=[_gatherer([place[item] for item in items]) for items in tuples.values()],
+        tuples=[_gatherer(kind, [place[item] for item in items]) for kind, items in tuples.values()],
     )
 
 
-def _gatherer(places: list[int]) -> Callable[[list[Any]], Any]:
-    if len(places) == 1:
+def _gatherer(kind: type, places: list[int]) -> Callable[[list[Any]], Any]:
+    if kind is tuple and len(places) == 1:
         return lambda values: (values[places[0]],)
-    return operator.itemgetter(*places) if places else lambda values: ()
+    if kind is tuple and len(places) > 1:
+        return operator.itemgetter(*places)
+    return lambda values: tuple.__new__(kind, map(values.__getitem__, places))
