@@ -149,13 +149,15 @@ def image_rows() -> Iterator[Row]:
     draw, scale, bias = np.random.default_rng(0), *np.ones((2, 3), np.float32)
     sizes = draw.integers(256, 640, (1100, 2)).tolist()
     pixels = draw.integers(0, 256, 640 * 640 * 3, np.uint8)
-    images = [(pixels[: h * w * 3].reshape(h, w, 3), *draw.integers(0, (h - 223, w - 223)).tolist()) for h, w in sizes]
+    images: list[tuple[Any, ...]] = [
+        (pixels[: h * w * 3].reshape(h, w, 3), *draw.integers(0, (h - 223, w - 223)).tolist()) for h, w in sizes
+    ]
 
     def ours(image: Any, top: int, left: int) -> object:
         return tt.crop(image, (top, left, 0), (224, 224, 3), flip=1, scale=scale, bias=bias)
 
     def ours_to_planes(image: Any, top: int, left: int) -> object:
-        terms = {"scale": scale[:, None, None], "bias": bias[:, None, None]}
+        terms: dict[str, Any] = {"scale": scale[:, None, None], "bias": bias[:, None, None]}
         return tt.crop(image.transpose(2, 0, 1), (top, left), (224, 224), flip=2, memory_format="contiguous", **terms)
 
     def plain(image: Any, top: int, left: int) -> object:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,6 +11,7 @@ import numpy as np
 from tritensor._arrays import numpy_arrays, storage
 from tritensor._arrays.operand import Operand
 from tritensor._arrays.untraced import torch_internals as torch_internals
+from tritensor._caches import cached
 from tritensor._optional import require
 from tritensor._plan.forms import Form
 
@@ -57,7 +58,7 @@ def torch_tensors() -> Any:
     return import_module("tritensor._arrays.torch_tensors")
 
 
-@lru_cache(64)
+@cached
 def array_kind(cls: type) -> Kind | None:
     """None for a class that is no array at all."""
     torch = sys.modules.get("torch")
@@ -80,7 +81,7 @@ def array_kind(cls: type) -> Kind | None:
     return None
 
 
-@lru_cache(64)
+@cached
 def kind_of(cls: type) -> Kind:
     return array_kind(cls) or refuse_kind(cls)
 

@@ -145,12 +145,11 @@ def contiguous(x: Kind, memory_format: MemoryFormat = "contiguous") -> Kind:
     (True, (2, 1))
     """
     result: Any = route.run(_check_contiguous, (memory_format,), (x,))
-    if result is not x:
-        return result  # type: ignore[no-any-return]
-    if kinds.is_torch(x) and route.torch_must_see([x]):
+    is_unchanged = result is x
+    if is_unchanged and kinds.is_torch(x) and route.torch_must_see([x]):
         # `torch.jit.trace` must still record a call, for inputs that will not be in that format.
         result = result.contiguous(memory_format=getattr(sys.modules["torch"], formats.torchs_name(memory_format)))
-    elif isinstance(x, np.ndarray):
+    elif is_unchanged and isinstance(x, np.ndarray):
         result = numpy_arrays.as_described(x)
     return result  # type: ignore[no-any-return]
 

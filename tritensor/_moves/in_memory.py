@@ -146,7 +146,7 @@ def _plan(
     result = out or Form(move.shape, move.strides(layouts), move.element, sources[0].device)
     call = Call(move, sources, extras, result)
     steps = move.rule.steps(layouts, result.layout)
-    return _Planned(call, planner.MovePlan(call), out and planner.plan_in_place(call), steps)
+    return _Planned(call, planner.MovePlan(call), planner.plan_in_place(call) if out else None, steps)
 
 
 def _run_steps(steps: Sequence[Step], arrays: Sequence[Operand], extras: Extras, target: Operand) -> None:

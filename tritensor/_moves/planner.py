@@ -43,7 +43,7 @@ class MovePlan(Plan):
         self.is_empty = swaps_nothing or 0 in call.result.shape
 
     @lazy
-    def regions(self) -> tuple[Region, ...]:  # type: ignore[override]
+    def regions(self) -> tuple[Region, ...]:
         _, sources, extras, target = self._call
         if self.is_empty:
             return ()

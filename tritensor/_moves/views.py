@@ -34,10 +34,10 @@ def split(x: Kind, sizes: IntsLike, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
     dim, length = _dim_and_length(x, dim)
     if is_sequence(sizes):
         parts = as_ints(sizes, "sizes")
-        if any(size < 0 for size in parts) or sum(parts) != length:
+        if any(part < 0 for part in parts) or sum(parts) != length:
             raise ValueError(f"sizes {parts} must be 0 or more, and add up to {length}, the size of dim {dim}")
         return _parts(x, dim, parts, False)
-    size = as_int(sizes, "sizes")
+    size: int = as_int(sizes, "sizes")
     if size < 0 or (size == 0 and length > 0):
         raise ValueError(f"cannot split a dim of size {length} into parts of size {size}")
     whole: int = (length - 1) // size if length > 0 else 0
@@ -76,7 +76,8 @@ def reshape(
     extras = NO_EXTRAS if scale is None and bias is None else given(scale=scale, bias=bias)
     viewable: Any = route.run(_check_reshape, (sizes, dtype), (x,), extras)
     # Under `explain` a result is a bare operand.
-    return viewable if type(viewable) is Operand else viewable.reshape(sizes)  # type: ignore[no-any-return]
+    is_dry = type(viewable) is Operand
+    return viewable if is_dry else viewable.reshape(sizes)  # type: ignore[no-any-return]
 
 
 def _check_reshape(sources: Sequence[Form], extras: Extras, out: None, sizes: Ints, dtype: object) -> Move | None:

@@ -62,7 +62,7 @@ def evaluate(function: Callable[[Sequence[int]], Any], key: Hashable, numbers: S
 def gcd(*numbers: Any) -> int:
     if not _is_tracing.get():
         return math.gcd(*numbers)
-    return reduce(lambda first, second: _apply(math.gcd, first, second), numbers, 0)  # type: ignore[no-any-return]
+    return reduce(lambda first, second: _apply(math.gcd, first, second), numbers, 0)
 
 
 def estimate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -266,7 +266,8 @@ def _formula(tape: _Tape, variables: list[Traced], result: tuple[Any, ...]) -> _
         return name
 
     name_of(result)
-    needed, steps = {item for _, items in tuples.values() for item in items}, []
+    needed = {item for _, items in tuples.values() for item in items}
+    steps: list[tuple[Operator, Hashable, Hashable, Traced | bool]] = []
     for (function, first, second), noted in reversed(tape.items()):
         if isinstance(noted, bool) or noted.name in needed:
             steps.insert(0, (function, first, second, noted))

@@ -61,7 +61,8 @@ class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
         ctx.call, result, extras = made
         ctx.set_materialize_grads(False)
         # Tensors are kept by autograd, whose hooks and checks of versions then apply. None marks their places.
-        kept, tensors = {}, []
+        kept: dict[str, Any] = {}
+        tensors = []
         for name, value in extras.items():
             if name == "bias":
                 continue  # no derivative needs its values
@@ -82,7 +83,7 @@ class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
         if gradient is None:
             return None, None, None, None
         call, needs = ctx.call, ctx.needs_input_grad
-        x, extras = _restored(ctx.kept, ctx.saved_tensors) if ctx.kept else (None, NO_EXTRAS)
+        x, extras = _restored(ctx.kept, ctx.saved_tensors)
         element = call.sources[0].element
         if call.result.element.kind == "complex" and element.kind != "complex":
             gradient = gradient.real
@@ -143,7 +144,9 @@ class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
 
 def _restored(kept: Extras, saved: Sequence[Any]) -> tuple[Any, Extras]:
     """The source, if it was saved, and the extras."""
-    x, *tensors = saved or [None]
+    if not saved:
+        return None, kept
+    x, *tensors = saved
     return x, {name: tensors.pop(0) if value is None else value for name, value in kept.items()}
 
 
@@ -305,13 +308,14 @@ def moved(move: Move, source: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
     return _run(in_memory.already_checked, (move,), [source], extras)
 
 
-def _run(check: Check, options: tuple[Any, ...], sources: Sequence[Tensor], extras: Extras) -> Any:
+def _run(check: Check, options: tuple[Any, ...], sources: Sequence[Tensor], extras: Extras) -> Tensor:
     """As `route.run`, for a check that looks at no form. So a gradient may be of any class that torch can dispatch."""
     if not (torch.compiler.is_dynamo_compiling() or torch_internals.dynamo_is_watching()):
         watcher = torch_internals.watcher_of(sources, extras, None)
         try:
             if watcher is not torch_internals.DISPATCHER:
-                return in_memory.run(check, options, sources, extras, None, record if watcher else None)
+                result: Any = in_memory.run(check, options, sources, extras, None, record if watcher else None)
+                return result  # type: ignore[no-any-return]
         except NoMemory:
             pass
     move = check(sources, extras, None, *options)
