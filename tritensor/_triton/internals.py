@@ -31,6 +31,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from tritensor._arrays.dtypes import numpy_dtype
+from tritensor._caches import cached
 from tritensor._optional import require
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._triton.launch import Variant
@@ -139,7 +140,7 @@ def _functions_named_by_nesting() -> Iterator[None]:
         yield
 
 
-@lru_cache(CACHE_SIZE)
+@cached
 def launcher_for(compiled: Any, index: int, constant: object) -> Launcher:
     """Loads a kernel onto the current device, GPU `index`. Its launches go to that one's current stream.
 
