@@ -209,34 +209,6 @@ def small_rows() -> Iterator[Row]:
         yield Row(name, *microseconds(call, bare_dispatch()))
 
 
-def accelerated_rows() -> list[Row]:
-    """On small tensors, with `min_bytes` set so that each call is left, or taken, for the reason given."""
-    x, y, half = torch.ones(4, 4), torch.ones(4, 4), torch.ones(4, 4).half()
-    turned = x.T
-    timed: dict[str, tuple[Callable[[], object], int | None]] = {
-        "add, which is not overridden": (partial(x.add, y), None),
-        "copy_, too small": (partial(y.copy_, turned), None),
-        "flip, too small": (partial(x.flip, 0), None),
-        "cat, too small": (partial(torch.cat, [x, y]), None),
-        "equal, too small": (partial(x.equal, y), None),
-        "copy_ of a number": (partial(y.copy_, 2.0), None),  # type: ignore[arg-type]
-        "copy_, dense": (partial(half.copy_, x), 0),
-        "copy_, left for its cast": (partial(half.copy_, turned), 0),
-        "copy_, left for its overlap": (partial(y[:, :2].copy_, y[:, 2:]), 0),
-        "copy_, taken": (partial(y.copy_, turned), 0),
-        "cat, taken": (partial(torch.cat, [x, y]), 0),
-    }
-    rows = []
-    for name, (call, min_bytes) in timed.items():
-        ours, plain = [], []
-        for _ in range(20):
-            plain += microseconds(call, rounds=10)
-            with tt.accelerate(device="cpu", min_bytes=min_bytes):
-                ours += microseconds(call, rounds=10)
-        rows.append(Row(name, min(ours), min(plain)))
-    return rows
-
-
 # Each section's title, its peer, and its rows.
 SECTIONS: dict[str, tuple[str, str, Callable[[], Iterable[Row]]]] = {
     "plain": ("No gradient, µs", "by hand", partial(step_rows, "no gradient")),
@@ -247,7 +219,6 @@ SECTIONS: dict[str, tuple[str, str, Callable[[], Iterable[Row]]]] = {
     "image": ("An image of a new size on the CPU, µs", "NumPy", image_rows),
     "small": ("Repeated small calls, µs", "bare dispatch", small_rows),
     "descriptor": ("The descriptor", "torch", descriptor_rows),
-    "accelerate": ("Under accelerate, µs", "without", accelerated_rows),
 }
 
 

@@ -86,9 +86,9 @@ class Groups:
 
 
 def _source_digest() -> str:
-    """Of the package's code, less the command line. In a checkout `kernels` is a link, which `rglob` skips."""
+    """Of the kernels, of all that the import layers let them use, and of the code that compiles them."""
     package = Path(__file__).parents[1]
-    files = {*package.rglob("*.py"), *(package / "kernels").rglob("*.py")} - {*(package / "perf").rglob("*.py")}
+    files = [file for name in ("kernels", "_plan", "_layout", "_triton") for file in (package / name).rglob("*.py")]
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 

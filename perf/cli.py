@@ -9,17 +9,12 @@ from pathlib import Path
 import click
 
 import tritensor as tt
+from tritensor._diff.command import diff
 from tritensor._files import is_stream, write_atomically
 from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
-from tritensor.perf import explaining, results, summary, tables, tuner
-from tritensor.perf.diff.command import diff
-from tritensor.perf.machines import Machine, machine_for
-from tritensor.perf.peers import PEERS
-from tritensor.perf.recording.command import record_script
-from tritensor.perf.running import run_script
-from tritensor.perf.sweeping import Record, measure, runs_of
-from tritensor.perf.terminal import (
+from tritensor._running.command import run_script
+from tritensor._terminal import (
     FILE,
     as_bytes,
     check_outputs,
@@ -29,6 +24,11 @@ from tritensor.perf.terminal import (
     show,
     tables_beside,
 )
+from tritensor.perf import explaining, results, summary, tables, tuner
+from tritensor.perf.machines import Machine, machine_for
+from tritensor.perf.peers import PEERS
+from tritensor.perf.recording.command import record_script
+from tritensor.perf.sweeping import Record, measure, runs_of
 from tritensor.perf.workloads import select
 
 

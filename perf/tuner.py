@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tritensor._arrays.devices import gpu_index, has_gpu
+from tritensor._arrays.devices import NoGpu, gpu_index, has_gpu
 from tritensor._executor import DryExecutor, Executor
 from tritensor._plan.regions import Plan
 from tritensor._selection import using
@@ -26,10 +26,6 @@ if TYPE_CHECKING:
 
 # The share of a time that counts as noise, however steady its samples were.
 _LEAST_NOISE = 0.01
-
-
-class NoGpu(RuntimeError):
-    pass
 
 
 class Race(NamedTuple):

@@ -127,3 +127,8 @@ def op_db():
     # It also loads a Hypothesis profile of its own.
     settings.load_profile("tritensor")
     return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
+
+
+@pytest.fixture
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

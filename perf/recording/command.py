@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 
 from tritensor._files import is_stream
+from tritensor._running.scripts import SCRIPT_SETTINGS, find_script, rank_in_job, takes_a_script
+from tritensor._terminal import FILE, as_bytes, check_outputs, plain_errors, show, tables_beside
 from tritensor.perf.recording.own_moves import watching_own_calls
 from tritensor.perf.recording.recording import DEFAULT_MIN_BYTES, Recording
 from tritensor.perf.recording.tally import Tally
-from tritensor.perf.scripts import SCRIPT_SETTINGS, find_script, rank_in_job, takes_a_script
-from tritensor.perf.terminal import FILE, as_bytes, check_outputs, plain_errors, show, tables_beside
 
 
 @click.command("record", context_settings=SCRIPT_SETTINGS)

@@ -19,7 +19,6 @@ from tritensor._accelerate.race import OURS, TORCH
 from tritensor._accelerate.run import Run
 from tritensor._accelerate.stopwatch import stopwatch_for
 from tritensor._arrays import devices, torch_internals
-from tritensor._moves.route import direct
 
 # A run that would have a call, and the kind that it counts the call under.
 Bid = tuple[Run, Kind]
@@ -149,8 +148,7 @@ def _take(call: Eligible, arguments: Arguments, bids: list[Bid], torchs_side: Ke
         if call.op == "equal":
             # Reading an answer back would break a capture, and that error is torch's to raise.
             devices.check_not_capturing()
-        with torch_internals.no_torch_functions(), direct():
-            result = CALLS[call.op](*arguments)
+        result = torch_internals.call_in_kernel(CALLS[call.op], arguments)
     except devices.DuringCapture:
         failure = None
     except Exception as error:

@@ -14,6 +14,10 @@ before_read_back: ContextVar[Callable[[], object]] = ContextVar("before_read_bac
 before_compiling: list[Callable[[], None]] = []
 
 
+class NoGpu(RuntimeError):
+    pass
+
+
 class DuringCapture(RuntimeError):
     pass
 

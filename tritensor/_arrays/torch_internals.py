@@ -47,6 +47,16 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+def call_in_kernel(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """From one of torch's kernels: moves go straight to memory, and leave version counters alone."""
+    before, thread.in_kernel = thread.in_kernel, True
+    try:
+        with torch._C.DisableTorchFunction():
+            return function(*arguments)
+    finally:
+        thread.in_kernel = before
+
+
 # Who must see a call. Autograd alone can be told directly, and the others only through an operator.
 AUTOGRAD, DISPATCHER = "autograd", "dispatcher"
 

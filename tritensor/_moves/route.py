@@ -4,8 +4,7 @@ Dynamo traces this file.
 """
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -47,17 +46,6 @@ def torch_must_see(values: Sequence[object]) -> bool:
     if sys.modules["torch"].compiler.is_dynamo_compiling():
         return True
     return bool(torch_internals().dynamo_is_watching() or torch_internals().watcher_of(values, NO_EXTRAS, None))
-
-
-@contextmanager
-def direct() -> Iterator[None]:
-    """For code inside a torch kernel: calls go straight to memory, and leave version counters alone."""
-    thread = torch_internals().thread
-    before, thread.in_kernel = thread.in_kernel, True
-    try:
-        yield
-    finally:
-        thread.in_kernel = before
 
 
 @cache

@@ -14,8 +14,8 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from rich.console import Console, RenderableType
 from rich.progress import Progress
 
+from tritensor._arrays.devices import NoGpu
 from tritensor._files import is_stream
-from tritensor.perf.tuner import NoGpu
 
 FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 

@@ -10,8 +10,8 @@ import tritensor as tt
 from tritensor._arrays import kinds
 from tritensor._comparing.criteria import Criterion
 from tritensor._comparing.leaves import Verdict, judge, operand_of
+from tritensor._diff.files import Bytes
 from tritensor._layout.layout import Ints
-from tritensor.perf.diff.files import Bytes
 
 # An x87 long double has 10 bytes of value. The rest of its 12 or 16 is whatever was in memory.
 _LONG_DOUBLE_BYTES = 10 if np.finfo(np.longdouble).nmant == 63 else np.dtype(np.longdouble).itemsize

@@ -16,9 +16,9 @@ import tritensor as tt
 from tritensor._comparing.compare import pieces_of
 from tritensor._comparing.leaves import operand_of, text_of
 from tritensor._comparing.states import container_of
+from tritensor._diff.leaves import as_numpy
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS
-from tritensor.perf.diff.leaves import as_numpy
 
 Hashes = NDArray[np.uint64]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 import click
 
 import tritensor
-from tritensor.perf import bootstrap
+from tritensor._running import bootstrap
 
 # A command's `context_settings`, so that all that follows the script's name is the script's, flags included.
 SCRIPT_SETTINGS = {"allow_interspersed_args": False}

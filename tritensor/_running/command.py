@@ -3,10 +3,10 @@
 import click
 
 from tritensor._accelerate.acceleration import device_name
-from tritensor._accelerate.runner import Runner
 from tritensor._optional import installed, require
-from tritensor.perf.scripts import SCRIPT_SETTINGS, find_script, rank_in_job, takes_a_script
-from tritensor.perf.terminal import as_bytes, plain_errors
+from tritensor._running.runner import Runner
+from tritensor._running.scripts import SCRIPT_SETTINGS, find_script, rank_in_job, takes_a_script
+from tritensor._terminal import as_bytes, plain_errors
 
 
 @click.command("run", context_settings=SCRIPT_SETTINGS)

@@ -11,9 +11,9 @@ from rich.progress import DownloadColumn, Progress, SpinnerColumn
 
 from tritensor._comparing.criteria import ZERO, criterion_of
 from tritensor._comparing.reports import printable
-from tritensor.perf.diff.comparison import Options, compare_checkpoints
-from tritensor.perf.diff.names import naming_of
-from tritensor.perf.diff.report import as_json, as_text
+from tritensor._diff.comparison import Options, compare_checkpoints
+from tritensor._diff.names import naming_of
+from tritensor._diff.report import as_json, as_text
 
 _PATH = click.Path(readable=False, path_type=Path)
 _LONGEST_ERROR = 1000

@@ -17,8 +17,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.commands import ROOT, output_of
-from tests.perf.diffing import WRITERS, diff, differences, leaves, refusal, save_shards, weights
-from tritensor.perf.diff import files
+from tests.diff.diffing import WRITERS, diff, differences, leaves, refusal, save_shards, weights
+from tritensor._diff import files
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -20,9 +20,9 @@ from tritensor._comparing.reports import (
     short_table,
     table,
 )
-from tritensor.perf.diff.comparison import Diff
-from tritensor.perf.diff.names import likely_rename
-from tritensor.perf.diff.values import Matches
+from tritensor._diff.comparison import Diff
+from tritensor._diff.names import likely_rename
+from tritensor._diff.values import Matches
 
 VERSION = 1
 

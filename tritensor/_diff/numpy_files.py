@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._comparing.states import by_name, ends_of
+from tritensor._diff import files
+from tritensor._diff.files import Archive, Bytes, Contents, Refusal, about, check_accounted, parsing
+from tritensor._diff.leaves import Deferred, bits_of
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS
-from tritensor.perf.diff import files
-from tritensor.perf.diff.files import Archive, Bytes, Contents, Refusal, about, check_accounted, parsing
-from tritensor.perf.diff.leaves import Deferred, bits_of
 
 _LONGEST_HEADER = 2**20
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tritensor.perf.diff.files import Refusal
-from tritensor.perf.diff.numpy_files import check_holds_no_objects, leaf_of
+from tritensor._diff.files import Refusal
+from tritensor._diff.numpy_files import check_holds_no_objects, leaf_of
 
 
 def refusal(name: str) -> Refusal:

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.perf.diffing import WRITERS, diff, differences, leaves, refusal, save_distributed, save_shards, weights
+from tests.diff.diffing import WRITERS, diff, differences, leaves, refusal, save_distributed, save_shards, weights
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._comparing.states import ends_of
+from tritensor._diff import files
+from tritensor._diff.files import Bytes, Checkpoint, Contents, first_line
+from tritensor._diff.leaves import Bits
+from tritensor._diff.numpy_files import read_npy, read_npz
+from tritensor._diff.torch_files import read_old_torch, read_torch
 from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
-from tritensor.perf.diff import files
-from tritensor.perf.diff.files import Bytes, Checkpoint, Contents, first_line
-from tritensor.perf.diff.leaves import Bits
-from tritensor.perf.diff.numpy_files import read_npy, read_npz
-from tritensor.perf.diff.torch_files import read_old_torch, read_torch
 
 # The number that torch.save pickled first, before it wrote zip files.
 _OLD_TORCH = 0x1950A86A20F9469CFC6C

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    """A `perf.bootstrap.Watcher`. Of the ranks of a job, all but one are `brief`."""
+    """A `bootstrap.Watcher`. Of the ranks of a job, all but one are `brief`."""
 
     def __init__(self, device: str, min_bytes: int | None, race: bool | None, compare: bool, brief: bool) -> None:
         self._device, self._min_bytes, self._race, self._compare, self._brief = device, min_bytes, race, compare, brief

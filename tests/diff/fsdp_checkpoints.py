@@ -1,4 +1,4 @@
-"""Saves one model and its optimizer from several ranks of FSDP2: python -m tests.perf.fsdp_checkpoints FOLDER"""
+"""Saves one model and its optimizer from several ranks of FSDP2: python -m tests.diff.fsdp_checkpoints FOLDER"""
 
 import multiprocessing
 import sys

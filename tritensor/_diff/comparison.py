@@ -11,11 +11,11 @@ from tritensor._comparing.matching import Matching, match
 from tritensor._comparing.reports import StateComparison, kinds_of
 from tritensor._comparing.state_comparison import report_of
 from tritensor._comparing.states import End
-from tritensor.perf.diff.checkpoints import open_checkpoint
-from tritensor.perf.diff.files import Checkpoint, about
-from tritensor.perf.diff.leaves import loaded, verdict_on, view_of
-from tritensor.perf.diff.names import Naming, with_names
-from tritensor.perf.diff.values import Candidates, Matches, match_values
+from tritensor._diff.checkpoints import open_checkpoint
+from tritensor._diff.files import Checkpoint, about
+from tritensor._diff.leaves import loaded, verdict_on, view_of
+from tritensor._diff.names import Naming, with_names
+from tritensor._diff.values import Candidates, Matches, match_values
 
 
 class Options(NamedTuple):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.perf.diffing import WRITERS, diff, differences, leaves, refusal
+from tests.diff.diffing import WRITERS, diff, differences, leaves, refusal
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -13,11 +13,11 @@ from typing import IO, Any, cast
 
 from tritensor._arrays import kinds
 from tritensor._comparing.states import End, by_name, container_of, ends_of, items_of
+from tritensor._diff import files, pickles
+from tritensor._diff.files import Archive, Bytes, Contents, Refusal, first_line, parsing
+from tritensor._diff.leaves import Bits, Deferred, as_numpy, view_of
 from tritensor._optional import require
 from tritensor._plan.elements import ELEMENTS
-from tritensor.perf.diff import files, pickles
-from tritensor.perf.diff.files import Archive, Bytes, Contents, Refusal, first_line, parsing
-from tritensor.perf.diff.leaves import Bits, Deferred, as_numpy, view_of
 
 # Members in which torch notes how it wrote the file.
 _HEADERS = {"version", "byteorder", ".format_version", ".storage_alignment", ".data/version", ".data/serialization_id"}

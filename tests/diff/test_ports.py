@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import save_file, save_model
 
-from tests.perf.diffing import WRITERS, diff, differences, leaves, refusal
-from tritensor.perf.diff import comparison, values
+from tests.diff.diffing import WRITERS, diff, differences, leaves, refusal
+from tritensor._diff import comparison, values
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from benchmarks.diff_speed import measure
 from tests.commands import ROOT, output_of
-from tests.perf.diffing import diff, differences, leaves, refusal, save_distributed, weights
-from tritensor.perf.diff import files
+from tests.diff.diffing import diff, differences, leaves, refusal, save_distributed, weights
+from tritensor._diff import files
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -25,7 +25,7 @@ FOLDERS = ["2 ranks", "3 ranks", "3 ranks alone"]
 @pytest.fixture(scope="module")
 def fsdp(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
-    output_of(sys.executable, "-m", "tests.perf.fsdp_checkpoints", folder)
+    output_of(sys.executable, "-m", "tests.diff.fsdp_checkpoints", folder)
     return folder
 
 

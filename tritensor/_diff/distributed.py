@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 
 from tritensor._arrays import kinds
 from tritensor._comparing.states import End, by_name, ends_of
+from tritensor._diff import files, pickles
+from tritensor._diff.files import Checkpoint, about, check_accounted, parsing
+from tritensor._diff.leaves import Bits, Deferred, are_copies, as_numpy, loaded
+from tritensor._diff.torch_files import read_torch
 from tritensor._layout.layout import Ints
-from tritensor.perf.diff import files, pickles
-from tritensor.perf.diff.files import Checkpoint, about, check_accounted, parsing
-from tritensor.perf.diff.leaves import Bits, Deferred, are_copies, as_numpy, loaded
-from tritensor.perf.diff.torch_files import read_torch
 
 # Packages whose classes are met in metadata. None of them is imported: each class gets a stand-in.
 _PACKAGES = {"torch", "pathlib", "megatron"}

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tritensor._comparing.states import End, by_name, ends_of
-from tritensor.perf.diff.distributed import read_distributed
-from tritensor.perf.diff.files import Checkpoint, about, head_of, shard_beside, size_of
-from tritensor.perf.diff.formats import read_file, reader_for
-from tritensor.perf.diff.leaves import are_copies
+from tritensor._diff.distributed import read_distributed
+from tritensor._diff.files import Checkpoint, about, head_of, shard_beside, size_of
+from tritensor._diff.formats import read_file, reader_for
+from tritensor._diff.leaves import are_copies
 
 _METADATA = ".metadata", "__*.metadata"
 # What a folder's checkpoint may be made of. The first kind that the folder has is taken.

@@ -1,0 +1,1 @@
+"""`tritensor run`, and handing the process over to a script, which `record` shares."""
