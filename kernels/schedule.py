@@ -75,6 +75,11 @@ class Pattern(ABC):
         """Whether the offsets on a track are consecutive along each lane."""
         return False
 
+    @property
+    def source_unit(self) -> int:
+        """The items that a stride of the source counts, in the patterns that `sum_rows` takes."""
+        return 1
+
     def track_unit(self, track: int) -> int:
         """The items that the origin of a track counts."""
         return 1

@@ -14,6 +14,7 @@ from tritensor._moves.crop import crop
 from tritensor._moves.flip import contiguous, copy, flip, flip_
 from tritensor._moves.join import cat, stack
 from tritensor._moves.roll import roll
+from tritensor._moves.rows import sum_rows, take_rows
 from tritensor._moves.views import reshape, split, unbind
 from tritensor._optional import installed as _installed
 from tritensor._tensor import Tensor, empty, empty_like, wrap
@@ -53,6 +54,8 @@ __all__ = [
     "roll",
     "split",
     "stack",
+    "sum_rows",
+    "take_rows",
     "unbind",
     "wrap",
 ]

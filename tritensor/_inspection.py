@@ -13,6 +13,7 @@ from tritensor._moves.crop import crop
 from tritensor._moves.flip import contiguous, copy, flip, flip_
 from tritensor._moves.join import cat, stack
 from tritensor._moves.roll import roll
+from tritensor._moves.rows import sum_rows, take_rows
 from tritensor._moves.views import reshape
 from tritensor._optional import require
 from tritensor._plan.forms import CPU
@@ -22,7 +23,10 @@ from tritensor._tensor import unbacked
 if TYPE_CHECKING:
     from tritensor._triton.report import Report
 
-_EXPLAINED = flip, flip_, copy, contiguous, cat, stack, roll, reshape, crop, equal, compare, fingerprint
+_EXPLAINED = (
+    *(flip, flip_, copy, contiguous, cat, stack, roll, reshape, crop, take_rows, sum_rows),
+    *(equal, compare, fingerprint),
+)
 # Bytes of made-up address space for each storage.
 _ROOM = 2**52
 

@@ -24,8 +24,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import triton
 
-from tritensor._plan.tasks import Fingerprint, Swap, Task
+from tritensor._plan.tasks import Dot, Fingerprint, Link, Sum, Swap, Task
 from tritensor._plan.walk import Walk
+from tritensor.kernels import dot_rows
 from tritensor.kernels.lib.indices import Indexer, Locator, indexer_for
 from tritensor.kernels.patterns import boxes, columns, general, interleaved, rows, shifted, spans, tiles
 from tritensor.kernels.schedule import (
@@ -58,6 +59,10 @@ _FEWER_PATTERNS: dict[type, tuple[Configs, ...]] = {
     Swap: (rows.configs, interleaved.configs, general.configs),
     # With one side there is nothing to rearrange, and a pixel's worth of hashes would spill.
     Fingerprint: (columns.configs, rows.configs, shifted.configs, general.configs),
+    # Those whose pieces are all one vector or one item a lane.
+    Sum: (rows.configs, shifted.configs, general.configs),
+    Link: (general.configs,),
+    Dot: (dot_rows.configs,),
 }
 _WITH_LANES = rows.configs, interleaved.configs, shifted.configs, general.configs
 # Strains that end the search: for a better pattern, and for a better configuration of one, each of which is a
@@ -110,9 +115,10 @@ def exchanged(config: Pattern) -> Pattern:
 def _best(problem: Problem, enough: float = _COMFORTABLE) -> Schedule:
     # Only host arrays can lie between item boundaries, and the interpreter takes those item by item.
     aligned = problem.walk.source.aligned_to(1) and problem.walk.target.aligned_to(1)
-    patterns = _FEWER_PATTERNS.get(type(problem.task), PATTERNS) if aligned else (general.configs,)
-    if aligned and not problem.may_share_a_lane(*problem.walk.axes):
-        patterns = _WITH_LANES
+    patterns = PATTERNS if problem.may_share_a_lane(*problem.walk.axes) else _WITH_LANES
+    patterns = _FEWER_PATTERNS.get(type(problem.task), patterns)
+    if not aligned:
+        patterns = patterns[-1:]
     fits, problem = [], problem._replace(good_enough=max(enough, _SAFE))
     for configs in patterns:
         for config in configs(problem):

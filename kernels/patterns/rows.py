@@ -66,17 +66,18 @@ def rows(
 
     With slabs, no block leaves its slab, so a thread loads its terms once.
     """
+    UNIT: tl.constexpr = CONFIG.source_unit
     axes, slabs = geometry.axes, geometry.slabs
     if CONFIG.slabs:
         slab, block = divide(block, slabs.blocks)
         starts = locate(slab, slabs.axes)
-        source = advance(source, starts[0], SOURCE, CONFIG.vector if CONFIG.step else 1)
+        source = advance(source, starts[0], SOURCE, UNIT)
         target = advance(target, starts[1], TARGET, CONFIG.vector)
         tracks = follow(tracks, slab, True, slabs.axes)
     index = reordered(block, geometry.order) * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
     inside = below(index, geometry.vectors, CONFIG.whole)[:, None]
     read, write = locate(index, axes, CONFIG.exchanged)
-    readable = within(fence, advance(source, read, SOURCE, CONFIG.vector if CONFIG.step else 1)[:, None], inside)
+    readable = within(fence, advance(source, read, SOURCE, UNIT)[:, None], inside)
     if CONFIG.step == 0:
         item = load_items(vectors_at(source, read, SOURCE, 1), readable, SOURCE)
         bits = tl.broadcast_to(item, [CONFIG.lanes, CONFIG.vector])
@@ -112,6 +113,10 @@ class Rows(Pattern):
 
     def runs_along(self, track: int) -> bool:
         return self.track_units[track] > 1
+
+    @property
+    def source_unit(self) -> int:
+        return self.vector if self.step else 1
 
     def track_unit(self, track: int) -> int:
         return self.track_units[track]

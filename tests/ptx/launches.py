@@ -8,6 +8,7 @@ import numpy as np
 from tests.ptx.machine import Machine
 from tests.ptx.memory import Span
 from tritensor._executor import Executor
+from tritensor._plan.tasks import Link
 from tritensor._selection import using
 from tritensor._triton import grids
 from tritensor._triton.launch import launches_for
@@ -62,7 +63,10 @@ class _Executor(Executor):
             arguments = [*_flat(launch.arguments(arrays, extras)), 0, 0]
             traffic = sum(each.region.traffic for each in launch.regions)
             blocks = launch.programs if launch.writes else sum(each.schedule.blocks for each in launch.regions)
-            self._run(Launch(compiled, arguments, launch.programs, spans, blocks, traffic))
+            self._run(whole := Launch(compiled, arguments, launch.programs, spans, blocks, traffic))
+            if isinstance(launch.regions[0].region.task, Link) and self._run is not Launch.run:
+                # The next launch follows these links, so a sample of them will not do.
+                whole.run()
 
     def _launches(self, plan):
         for whole in launches_for(plan, has_native_float8(self._card), self._setting):

@@ -28,6 +28,12 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_traced_size(value: object) -> bool:
+    """A size that a tracer keeps open, which reading it as an int would fix."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.SymInt)
+
+
 def dtensors_exist() -> bool:
     return "torch.distributed.tensor" in sys.modules
 

@@ -118,8 +118,12 @@ BIAS = Term("bias", "plus")
 SAMPLES = PerSample("samples", "choose", ("bool",))
 LENGTHS = PerSample("lengths", "shift", ("int", "uint"))
 STARTS = PerSample("starts", "shift", ("int", "uint"), has_columns=True)
+INDEX = PerSample("index", "shift", ("int",))
+WEIGHTS = PerSample("weights", "times", ("float",))
 FILL = Fill("fill", "fill")
-EXTRAS: dict[str, Extra] = {extra.name: extra for extra in (SCALE, BIAS, SAMPLES, LENGTHS, STARTS, FILL)}
+EXTRAS: dict[str, Extra] = {
+    extra.name: extra for extra in (SCALE, BIAS, SAMPLES, LENGTHS, STARTS, INDEX, WEIGHTS, FILL)
+}
 
 
 def given(**extras: object) -> Extras:
@@ -160,6 +164,12 @@ def check_broadcasts(name: str, shape: Ints, result: Ints) -> None:
             f"{name} of shape {shape} does not broadcast to the result's {result}; "
             "dims line up from the last, so add dims of size 1 after a channel dim"
         )
+
+
+def check_leads(name: str, shape: Ints, result: Ints) -> None:
+    """A traced graph is not checked again when it runs, and may be given arrays that do not go together."""
+    if shape != result[: len(shape)]:
+        raise ValueError(f"{name} has shape {shape}, but this call was traced for {result[: len(shape)]}")
 
 
 def _check_fits(number: complex, element: Element) -> None:

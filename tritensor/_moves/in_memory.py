@@ -11,7 +11,7 @@ from tritensor._caches import WeighedCache
 from tritensor._layout.layout import check_shape
 from tritensor._moves import planner
 from tritensor._moves.extras import EXTRAS, NO_EXTRAS, Extras, described
-from tritensor._moves.move import Check, Move, Rule, Step, check_distinct
+from tritensor._moves.move import Check, Move, Reduction, Rule, Step, check_distinct
 from tritensor._moves.watching import Call, notify, watchers
 from tritensor._plan.forms import VECTOR_BYTES, Form
 from tritensor._plan.regions import Plan
@@ -28,6 +28,7 @@ class _Planned:
     plan: Plan
     in_place: Plan | None = None  # if the one source should turn out to be the target itself
     steps: Sequence[Step] = ()  # if there are any, they are run in place of the plan
+    reduction: Reduction | None = None  # the rule, if it runs its plan itself
 
     @property
     def weight(self) -> int:
@@ -108,6 +109,8 @@ def run(
         notify(call)
     if planned.steps:
         _run_steps(planned.steps, arrays, extras, target)
+    elif planned.reduction:
+        planned.reduction.run(executor, plan, arrays[0], arguments, target)
     elif not plan.is_empty:
         arrays.append(target)
         executor.run(plan, arrays, arguments)
@@ -146,7 +149,9 @@ def _plan(
     result = out or Form(move.shape, move.strides(layouts), move.element, sources[0].device)
     call = Call(move, sources, extras, result)
     steps = move.rule.steps(layouts, result.layout)
-    return _Planned(call, planner.MovePlan(call), planner.plan_in_place(call) if out else None, steps)
+    plan = planner.MovePlan(call)
+    reduction = move.rule if isinstance(move.rule, Reduction) and not plan.is_empty else None
+    return _Planned(call, plan, planner.plan_in_place(call) if out else None, steps, reduction)
 
 
 def _run_steps(steps: Sequence[Step], arrays: Sequence[Operand], extras: Extras, target: Operand) -> None:

@@ -7,6 +7,8 @@ from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 from tritensor._arrays.dtypes import as_element
+from tritensor._arrays.operand import Operand
+from tritensor._executor import Executor
 from tritensor._layout import formats
 from tritensor._layout.arguments import wrap_dims
 from tritensor._layout.layout import Ints, Layout
@@ -14,7 +16,7 @@ from tritensor._layout.overlap import SEARCH_LIMIT
 from tritensor._moves.extras import EXTRAS, Extras, check_broadcasts
 from tritensor._plan.elements import FLOAT32, Element, check_cast
 from tritensor._plan.forms import Form, check_same_device
-from tritensor._plan.regions import Window
+from tritensor._plan.regions import Plan, Region, Window
 
 _NO_TUPLE = -1
 
@@ -40,6 +42,7 @@ class Rule(ABC):
     named: ClassVar[dict[str, type["Rule"]]] = {}
     joins: ClassVar[bool] = False  # it takes a list of sources
     swaps: ClassVar[bool] = False  # with no extras, elements only change places in pairs
+    by_index: ClassVar[bool] = False  # it takes an `index` of rows, and what names none is zeros
     positions: ClassVar[str | None] = None  # a field that says only where it reads, and so changes no cost
 
     dims: Ints  # of the source; an element keeps its index on every other
@@ -96,6 +99,19 @@ class Rule(ABC):
     def backward(self, source: Ints) -> "Rule":
         """The rule that carries a gradient back to a source of this shape."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient; give it a `backward`")
+
+
+class Reduction(Rule):
+    """A rule that adds elements up. No boxes can say that, so it plans and runs a region of its own."""
+
+    def boxes(self, sources: Sequence[Layout], target: Layout) -> Iterator[Box]:
+        return iter(())
+
+    @abstractmethod
+    def region(self, x: Form, extras: Extras, target: Form) -> Region: ...
+
+    @abstractmethod
+    def run(self, executor: Executor, plan: Plan, x: Operand, extras: Sequence[Any], target: Operand) -> None: ...
 
 
 class Step(NamedTuple):

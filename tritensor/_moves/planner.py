@@ -7,19 +7,17 @@ from typing import Any, NamedTuple
 from tritensor._caches import cached, lazy
 from tritensor._layout import views
 from tritensor._layout.layout import Ints, Layout
-from tritensor._moves.extras import EXTRAS, Extras
-from tritensor._moves.move import Box, Move
+from tritensor._moves.extras import EXTRAS, Extras, check_leads
+from tritensor._moves.move import Box, Move, Reduction
 from tritensor._moves.watching import Call
 from tritensor._plan import formulas
-from tritensor._plan.elements import WORDS, Element, working_float
+from tritensor._plan.elements import Element, working_float
 from tritensor._plan.forms import VECTOR_BYTES, Form
 from tritensor._plan.formulas import gcd
-from tritensor._plan.regions import Plan, Region, Window, moving, plan_of
+from tritensor._plan.regions import INDICES, Plan, Region, Window, moving, plan_of
 from tritensor._plan.tasks import PLAIN_COPY, Argument, Copy, Outside, Swap, moves_words
 from tritensor._plan.walk import Axis, Walk, folded, walk_over
 
-# What a track of indices is a track of.
-_INDICES = Form((), (), WORDS[1])
 # A formula serves numbers that are near its own. Counted from here, all positions are near each other.
 _FAR_AWAY = -(2**40)
 
@@ -47,6 +45,8 @@ class MovePlan(Plan):
         _, sources, extras, target = self._call
         if self.is_empty:
             return ()
+        if isinstance(self._move.rule, Reduction):
+            return (self._move.rule.region(sources[0], extras, target),)
         return (
             _swaps(self._move, sources[0], target) if self._in_place else _copies(self._move, sources, extras, target)
         )
@@ -171,6 +171,7 @@ def _tracks_of(
     extra = EXTRAS[name]
     if extra.leading:
         # It varies along dim 0 and, under `vmap`, along further leading dims. No rule cuts those.
+        check_leads(name, form.shape[:-1] if extra.has_columns else form.shape, boxes[0].write.shape)
         strides = form.strides[:-1] if extra.has_columns else form.strides
         seen = [Layout(box.write.shape, strides + (0,) * (len(box.write.shape) - len(strides))) for box in boxes]
     elif move.terms_follow_source:
@@ -189,7 +190,8 @@ def _region(move: Move, box: Box, extra_tracks: dict[str, _Track], arrays: Seque
     if not extras:
         return Region(walk_over([source, target], [box.read, box.write]), PLAIN_COPY, index)
 
-    task = _task(move, box, extra_tracks, extras, working_float(source.element, target.element))
+    weights = [extras["weights"].element] if "weights" in extras else []
+    task = _task(move, box, extra_tracks, extras, working_float(source.element, target.element, *weights))
     tracks = [*extra_tracks.values(), *(_index_track(box, window) for window in box.windows)]
     walk = walk_over(
         [source, target, *(track.form for track in tracks)], [box.read, box.write, *(track.view for track in tracks)]
@@ -224,11 +226,11 @@ def _index_track(box: Box, window: Window) -> _Track:
     strides = [0] * len(box.write.shape)
     strides[window.dim] = int(window.size > 1)
     steps = [int(other is window) for other in box.windows]
-    return _Track(_INDICES, Layout(box.write.shape, tuple(strides), window.start), tuple(steps))
+    return _Track(INDICES, Layout(box.write.shape, tuple(strides), window.start), tuple(steps))
 
 
 def _task(move: Move, box: Box, tracks: dict[str, _Track], extras: Extras, work: Element) -> Copy:
-    outside: Outside = "kept"
+    outside: Outside = "zero" if move.rule.by_index else "kept"
     if "fill" in extras and (box.windows or box.source is None):
         outside = "zero" if move.terms_follow_source else "fill"
     given = []
@@ -266,7 +268,9 @@ def _in_words(regions: list[Region]) -> tuple[Region, ...]:
     """
     walks = {place: region.walk for place, region in enumerate(regions) if moves_words(region.walk, region.task)}
     words: dict[int, Walk] = {place: folded(walk) for place, walk in walks.items()}
-    if any(region.shifts for region in regions) or len({region.task for region in regions}) < len(regions):
+    if any(region.shifts and not region.moves_rows for region in regions) or len(
+        {region.task for region in regions}
+    ) < len(regions):
         widths = {word.item_bytes for word in words.values()}
         runs = [walk.axes[0].size * walk.item_bytes for walk in walks.values()]
         same_short_run = len(widths) == 1 and all(run <= 4 * VECTOR_BYTES and run == runs[0] for run in runs)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tritensor._arrays.operand import Operand
 from tritensor._executor import Executor, Extras
-from tritensor._numpy import copying
+from tritensor._numpy import copying, rows
 from tritensor._numpy.choosing import chosen_jobs
 from tritensor._numpy.compare import add_differences
 from tritensor._numpy.equal import all_equal
@@ -31,11 +31,19 @@ class NumpyExecutor(Executor):
         if only_assigns:
             for each in regions:
                 view_at(target, each.target)[...] = view_at(arrays[each.region.source].address, each.source)
+        elif regions[0].region.moves_rows and regions[0].task.outside == "zero" and not regions[0].task.fill:
+            rows.take_rows(regions[0], arrays[0].address, target, extras)
         elif isinstance(regions[0].region.task, Copy):
             copying.run_moves(job for each in regions for job in _jobs(each, arrays, extras))
         else:
             for each in regions:
                 quietly(_run_other, each, arrays[0].address, target, extras)
+
+    def sum_rows(self, plan: Plan, size: int, x: Operand, target: Operand, index: Operand, *weights: Operand) -> None:
+        rows.sum_rows(size, x, target, index, *weights)
+
+    def dot_rows(self, plan: Plan, x: Operand, target: Operand, beside: Operand, index: Operand) -> None:
+        rows.dot_rows(x, target, beside, index)
 
 
 def _prepared(plan: Plan) -> tuple[tuple[HostRegion, ...], bool]:

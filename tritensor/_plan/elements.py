@@ -81,9 +81,9 @@ def check_has_values(*elements: Element) -> None:
             )
 
 
-def working_float(source: Element, target: Element) -> Element:
-    """The dtype that `scale` and `bias` are applied in."""
-    return ELEMENTS["float64"] if "float64" in (source.name, target.name) else FLOAT32
+def working_float(*elements: Element) -> Element:
+    """The dtype that terms are applied in, given those of the two sides and of any weights."""
+    return ELEMENTS["float64"] if "float64" in [element.name for element in elements] else FLOAT32
 
 
 def promote(first: Element, second: Element) -> Element:

@@ -8,9 +8,14 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tritensor._layout.layout import Ints
+from tritensor._plan.elements import WORDS
+from tritensor._plan.forms import Form
 from tritensor._plan.formulas import gcd
-from tritensor._plan.tasks import Copy, Swap, Task, traffic
+from tritensor._plan.tasks import Copy, Sum, Task, Writing, traffic
 from tritensor._plan.walk import Axis, Side, Walk
+
+# What a track of indices is a track of.
+INDICES = Form((), (), WORDS[1])
 
 
 class Window(NamedTuple):
@@ -56,6 +61,11 @@ class Region(NamedTuple):
         return self.task.sample_tracks if isinstance(self.task, Copy) else ()
 
     @property
+    def moves_rows(self) -> bool:
+        """Whether its values pick whole rows, each of which is all inside the source or all outside."""
+        return len(self.shifts) == 1 and self.windows[0].size == 1
+
+    @property
     def reach(self) -> int:
         """The largest number that a kernel may meet on its way from sample to sample, or in shifting a window."""
         walk = self.walk._replace(axes=self.walk.axes + self.batch)
@@ -76,6 +86,11 @@ class Region(NamedTuple):
     @property
     def traffic(self) -> int:
         """The bytes that it must read and write. Regions that choose their items come in pairs, and count half."""
+        if isinstance(self.task, Sum):
+            # Every row of the source is taken to be named once.
+            walk, (window,) = self.walk, self.windows
+            one_of_each = prod(axis.size for axis in walk.axes if axis.source)
+            return one_of_each * window.extent * walk.source.element.size + walk.items * walk.target.element.size
         return traffic(self.walk, self.task) * self.samples // (2 if self.chooses else 1)
 
 
@@ -94,7 +109,7 @@ class Plan:
     @property
     def writes(self) -> bool:
         """Otherwise it only reads its two sides, and sums them up in its first extra."""
-        return isinstance(self.regions[0].task, Copy | Swap)
+        return isinstance(self.regions[0].task, Writing)
 
     @property
     def traffic(self) -> int:

@@ -169,7 +169,57 @@ class Fingerprint:
     bools: bool  # every non-zero byte counts as 1
 
 
-Task = Copy | Swap | Equal | Compare | Fingerprint
+@dataclass(frozen=True)
+class Sum:
+    """Writes the weighted sum of the source's rows on each target row's chain; see `chains.py`.
+
+    Its tracks are those of the table and of any weights, and last the number of the target's row.
+    """
+
+    kernel: ClassVar = "sum_rows"
+
+    work: Element
+    link: Element
+    weight: Element | None
+
+    @property
+    def extras(self) -> ExtraElements:
+        """The table, its shared bits, and any weights."""
+        return (self.link, int, self.weight) if self.weight else (self.link, int)
+
+
+@dataclass(frozen=True)
+class Link:
+    """Makes a table of chains from its two sides: a sorted index, and the entry that each came from."""
+
+    kernel: ClassVar = "link"
+
+    link: Element
+
+    @property
+    def extras(self) -> ExtraElements:
+        """The table, then the count, entries, rows, shared bits and length of its `Chains`."""
+        return self.link, int, int, int, int, int
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Sums the products of the pairs in each row. Its extras and its first tracks are the result and the index."""
+
+    kernel: ClassVar = "dot_rows"
+
+    work: Element
+    result: Element
+    index: Element
+
+    @property
+    def extras(self) -> ExtraElements:
+        return self.result, self.index
+
+
+Task = Copy | Swap | Equal | Compare | Fingerprint | Sum | Link | Dot
+# The others only read their two sides, and write to their first extra.
+Writing = Copy | Swap | Sum
 
 PLAIN_COPY = Copy()
 
@@ -187,6 +237,8 @@ def moves_words(walk: Walk, task: Task) -> bool:
 
 def shifts_along(axis: Axis, task: Task) -> bool:
     """Whether each step of an axis has a shift of its own."""
+    if isinstance(task, Sum | Dot):
+        return any(axis.tracks)
     if not isinstance(task, Copy) or task.shifts is None:
         return False
     return axis.tracks[task.shifts.track] != 0 or (task.outside == "mirror" and axis.tracks[-1] != 0)

@@ -15,7 +15,7 @@ from tritensor._arrays.dtypes import as_element
 from tritensor._layout import formats
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves.extras import EXTRAS, Extras
-from tritensor._moves.move import Move
+from tritensor._moves.move import Move, Reduction
 from tritensor._torch import gradients, operators, transforms
 
 _CURE = "redistribute the DTensor first, to Replicate() or to a Shard of another dim"
@@ -80,13 +80,15 @@ def _placements(move: Move, sources: Sequence[Any], extras: Extras) -> tuple[Any
                 f"array {place} has placements {source.placements} and array 0 has {x.placements}, or another mesh; "
                 "redistribute them alike first"
             )
-    changes = "scale" in extras or "bias" in extras or bool(extras.get("fill"))
+    changes = "scale" in extras or "bias" in extras or "weights" in extras or bool(extras.get("fill"))
     changes = changes or any(as_element(source.dtype).name != move.element.name for source in sources)
     for placement in x.placements:
         if placement.is_partial() and changes:
             raise ValueError(
-                f"a cast, scale, bias or fill does not commute with {placement}; redistribute the DTensor first"
+                f"a cast, scale, bias, weight or fill does not commute with {placement}; redistribute the DTensor first"
             )
+        if placement.is_partial() and isinstance(move.rule, Reduction) and placement.reduce_op not in ("sum", "avg"):
+            raise ValueError(f"a sum does not commute with {placement}; redistribute the DTensor first")
     if stacks:
         return _shifted(x, len(move.shape) + move.rule.dims[0], 1)
     _check_unsharded(x, [dim + x.ndim for dim in move.rule.dims])

@@ -18,6 +18,7 @@ from tritensor._layout.layout import Ints
 from tritensor._moves import in_memory
 from tritensor._moves.extras import EXTRAS, NO_EXTRAS, Extras
 from tritensor._moves.move import Check, Move, Rule
+from tritensor._moves.row_rules import DotRows, SumRows, TakeRows
 from tritensor._moves.watching import Call
 from tritensor._plan.elements import ELEMENTS, Element, working_float
 from tritensor._torch import operators
@@ -34,6 +35,8 @@ def record(call: Call, sources: Sequence[Tensor], extras: Extras, result: Tensor
         _record_in_place(out, move)
     elif move.rule.joins:
         Joined.apply((call, result), *sources)
+    elif move.rule.by_index:
+        ByIndex.apply((call, result, extras["index"]), sources[0], extras.get("weights", extras.get("scale")))
     elif "scale" in extras or "bias" in extras:
         Single.apply((call, result, extras), sources[0], extras.get("scale"), extras.get("bias"))
     else:
@@ -121,8 +124,7 @@ class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
         move, (source,) = ctx.call.move, ctx.call.sources
         if not move.element.has_nan:
             return None
-        primals = [each if each is None else torch_internals.dual_parts(each)[0] for each in ctx.saved_tensors]
-        x, extras = _restored(ctx.kept, primals)
+        x, extras = _restored(ctx.kept, _primals(ctx))
         # Several parts are added up before they are rounded.
         is_a_sum = of_scale is not None or of_bias is not None
         part = move._replace(element=working_float(source.element, move.element)) if is_a_sum else move
@@ -140,6 +142,11 @@ class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
                 parts.append(cast(of_bias.expand(move.shape), part.element, move.order))
             total = sum(parts[1:], parts[0])
             return total if part.element is move.element else cast(total, move.element, move.order)
+
+
+def _primals(ctx: Any) -> list[Any]:
+    """The saved tensors, without their tangents."""
+    return [each if each is None else torch_internals.dual_parts(each)[0] for each in ctx.saved_tensors]
 
 
 def _restored(kept: Extras, saved: Sequence[Any]) -> tuple[Any, Extras]:
@@ -179,6 +186,79 @@ def _reversed(move: Move, source: Ints) -> Move:
 
 def _order_of(shape: Ints, strides: Ints) -> Ints | None:
     return None if torch_internals.depend_on_data((*shape, *strides)) else tuple(stride_order(shape, strides))
+
+
+class ByIndex(torch_internals.SingleLevelFunction):  # type: ignore[misc]
+    """The rules of `row_rules.py`. Each is linear in `x` and in its factor, which may be None."""
+
+    @staticmethod
+    def forward(ctx: Any, made: tuple[Call, Tensor, Tensor], x: Tensor, factor: Tensor | None) -> Tensor:
+        ctx.call, result, index = made
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if factor is not None and factor.requires_grad else None, index, factor)
+        ctx.save_for_forward(x, index, factor)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return None, None, None
+        (x, index, factor), (move, (source,), extras, _) = ctx.saved_tensors, ctx.call
+        _, needs_x, needs_factor = ctx.needs_input_grad
+        rule, element, of_x, of_factor = move.rule, source.element.plain, None, None
+        dims = rule.dims[:1]
+        if isinstance(rule, DotRows):
+            if needs_x:
+                of_x = _by_index(SumRows(dims, source.shape[dims[0]]), element, factor, index, gradient)
+            if needs_factor:
+                of_factor = _by_index(TakeRows(dims, rule.count), extras["scale"].element.plain, x, index, gradient)
+            return None, of_x, of_factor
+
+        if needs_x and element.kind == "complex":
+            # Sums are of real numbers, so each item counts as a further dim of two.
+            back = SumRows((dims[0] - 1,), source.shape[dims[0]])
+            parts = _by_index(back, element.part, torch.view_as_real(gradient.resolve_conj()), index, None)
+            of_x = torch.view_as_complex(parts)
+        elif needs_x:
+            gradient = gradient.real if gradient.is_complex() else gradient
+            of_x = _by_index(rule.backward(source.shape), element, gradient, index, factor)
+        if needs_factor and any(torch_internals.is_known(size == 0) for size in source.shape):
+            of_factor = torch.zeros_like(factor)
+        elif needs_factor:
+            indexed, beside = (x, gradient) if isinstance(rule, TakeRows) else (gradient, x)
+            dot = DotRows(tuple(range(dims[0], 0)), index.shape[-1])
+            of_factor = _by_index(dot, extras["weights"].element.plain, indexed, index, beside)
+        return None, of_x, of_factor
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, of_x: Tensor | None, of_factor: Tensor | None) -> Tensor | None:
+        move, (source,), extras, _ = ctx.call
+        if not move.element.has_nan:
+            return None
+        x, index, factor = _primals(ctx)
+        with torch_internals.forward_mode():
+            if of_x is None:
+                return _by_index(move.rule, move.element, x, index, of_factor)
+            if of_factor is None:
+                return _by_index(move.rule, move.element, of_x, index, factor)
+            # The two parts are added up before they are rounded.
+            work = working_float(source.element, move.element, *(form.element for form in extras.values()))
+            total = _by_index(move.rule, work, of_x, index, factor) + _by_index(move.rule, work, x, index, of_factor)
+            return total if work is move.element else cast(total, move.element)
+
+
+def _by_index(rule: Rule, element: Element, x: Tensor, index: Tensor, factor: Tensor | None) -> Tensor:
+    """A contiguous result."""
+    if factor is None:
+        extras = {"index": index}
+    else:
+        extras = {"scale": factor, "index": index} if isinstance(rule, DotRows) else {"index": index, "weights": factor}
+    return _run(_check_by_index, (rule, element), [x], extras)
+
+
+def _check_by_index(sources: Sequence[Any], extras: Extras, out: None, rule: Rule, element: Element) -> Move:
+    shape = rule.shape([tuple(sources[0].shape)])
+    return Move(rule, shape, element, tuple(reversed(range(len(shape)))))
 
 
 class Joined(torch_internals.SingleLevelFunction):  # type: ignore[misc]

@@ -48,7 +48,7 @@ def _vmap(info: Any, batch_dims: tuple[Any, ...], *values: Any) -> tuple[Tensor,
     shape = move.shape if arguments.shape is None else (info.batch_size, *arguments.shape)
     added, changed = len(shape) - len(move.shape), {}
     for name, value in extras.items():
-        if EXTRAS[name].leading:
+        if EXTRAS[name].leading or move.rule.by_index:
             changed[name] = widened(batched(value, dims.extras.get(name)), added)
         elif name in dims.extras:
             changed[name] = widened(batched(value, dims.extras[name]), len(shape) - value.ndim)

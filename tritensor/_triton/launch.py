@@ -14,7 +14,7 @@ from tritensor._layout.layout import Ints
 from tritensor._plan.elements import Element
 from tritensor._plan.forms import VECTOR_BYTES
 from tritensor._plan.regions import Plan, Region
-from tritensor._plan.tasks import Copy, Swap
+from tritensor._plan.tasks import Copy, Sum, Swap, Writing
 from tritensor._plan.walk import Axis
 from tritensor._triton.scheduling import Scheduled, scheduled
 from tritensor.kernels.lib.indices import Indexer
@@ -56,7 +56,7 @@ class Launch(NamedTuple):
     @property
     def writes(self) -> bool:
         """Otherwise it is a reduction."""
-        return isinstance(self.regions[0].region.task, Copy | Swap)
+        return isinstance(self.regions[0].region.task, Writing)
 
     def arguments(self, arrays: Sequence[Operand], extras: Extras) -> tuple[Any, ...]:
         return tuple([arrays[index].address + start for index, start in self.pointers]), as_numbers(extras), self.slots
@@ -66,9 +66,9 @@ class Launch(NamedTuple):
         task, target = self.regions[0].region.task, arrays[-1]
         sources = [arrays[index] for index in sorted({each.region.source for each in self.regions})]
         others = [extra for extra in extras if isinstance(extra, Operand)]
-        if isinstance(task, Copy):
+        if isinstance(task, Copy | Sum):
             return [*sources, *others], [target]
-        return [*sources, target, *others], [target] if isinstance(task, Swap) else others
+        return [*sources, target, *others], [target] if isinstance(task, Swap) else others[:1]
 
 
 class _Signature(NamedTuple):

@@ -15,6 +15,7 @@ from tritensor.kernels.schedule import Schedule, Setting, ceil_div, is_large
 
 # Bytes read plus written. A shorter sample would leave most of its program idle.
 _LONG_SAMPLE_TRAFFIC = 8192
+_MANY_ROWS_TRAFFIC = 2**28
 
 
 class Scheduled(NamedTuple):
@@ -28,6 +29,9 @@ def is_large_plan(plan: Plan) -> bool:
 
 def scheduled(plan: Plan, setting: Setting) -> list[Scheduled]:
     total, regions = _bytes_visited(plan), list(plan.regions)
+    if regions[0].moves_rows:
+        # Their number changes from step to step, and must not change the kernel.
+        total = max(total, _MANY_ROWS_TRAFFIC)
     if _goes_by_program(regions[0], total):
         regions = [part for region in regions for part in _by_target_phase(region.by_sample())]
     elif isinstance(task := regions[0].task, Copy) and task.windows and task.outside == "kept":
@@ -39,7 +43,9 @@ def scheduled(plan: Plan, setting: Setting) -> list[Scheduled]:
     found: list[Scheduled] = []
     for family in families.values():
         walks, task = [region.walk for region in family], family[0].task
-        if len(family) == 1 and (len(regions) == 1 or family[0].chooses) and not family[0].shifts:
+        # A closer fit for a shifted window would be another compilation with each of its sizes.
+        is_shifted = family[0].shifts and not family[0].moves_rows
+        if len(family) == 1 and (len(regions) == 1 or family[0].chooses) and not is_shifted:
             found.append(Scheduled(family[0], schedule(walks[0], task, setting, total, reach)))
         else:
             found += map(Scheduled, family, schedule_alike(walks, task, setting, total, reach))
