@@ -195,6 +195,11 @@ def autograd_kernel(operator: Any, record: Callable[..., None]) -> Callable[...,
     return kernel
 
 
+def save(ctx: Any, for_backward: tuple[Any, ...], for_forward: tuple[Any, ...]) -> None:
+    """As `ctx.save_for_backward` and `ctx.save_for_forward`, whose checks take two microseconds."""
+    ctx.to_save, ctx.saved_for_forward = for_backward, for_forward
+
+
 def forward_mode() -> Any:
     """A context that turns forward mode back on."""
     return forward_ad._set_fwd_grad_enabled(True)

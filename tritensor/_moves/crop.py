@@ -80,7 +80,10 @@ def crop(
     """
     if fill is None:
         raise TypeError("fill must be one number, not None")
-    per_sample = starts.ndim >= 2 if isinstance(starts, np.ndarray) else kinds.is_array(starts)
+    if isinstance(starts, np.ndarray):
+        per_sample = starts.ndim >= 2
+    else:
+        per_sample = type(starts) is not tuple and kinds.is_array(starts)
     shared = None if per_sample else as_ints(starts, "starts")
     options = shared, as_ints(size, "size"), as_ints(flip, "flip"), dtype, memory_format
     extras = given(scale=scale, bias=bias, samples=samples, starts=starts if per_sample else None, fill=fill)

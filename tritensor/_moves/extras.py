@@ -109,7 +109,7 @@ class Fill(Extra):
         _check_fits(value, x.element)
 
     def arguments(self, value: Any, source: Element) -> tuple[int, int]:
-        number = self.as_number(value)
+        number = value if type(value) is int else self.as_number(value)
         return _as_item(number, repr(number), source)
 
 

@@ -37,7 +37,7 @@ def record(call: Call, sources: Sequence[Tensor], extras: Extras, result: Tensor
         Joined.apply((call, result), *sources)
     elif move.rule.by_index:
         ByIndex.apply((call, result, extras["index"]), sources[0], extras.get("weights", extras.get("scale")))
-    elif "scale" in extras or "bias" in extras:
+    elif extras and (isinstance(extras.get("scale"), Tensor) or isinstance(extras.get("bias"), Tensor)):
         Single.apply((call, result, extras), sources[0], extras.get("scale"), extras.get("bias"))
     else:
         Single.apply((call, result, extras), sources[0])
@@ -77,8 +77,8 @@ class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
         ctx.kept = kept
         if tensors:
             # As with torch's own flip, x is not kept alive unless a gradient needs its values.
-            ctx.save_for_backward(x if isinstance(scale, Tensor) and scale.requires_grad else None, *tensors)
-            ctx.save_for_forward(x, *tensors)
+            needs_x = scale is not None and getattr(scale, "requires_grad", False)
+            torch_internals.save(ctx, for_backward=(x if needs_x else None, *tensors), for_forward=(x, *tensors))
         return result
 
     @staticmethod
@@ -195,8 +195,8 @@ class ByIndex(torch_internals.SingleLevelFunction):  # type: ignore[misc]
     def forward(ctx: Any, made: tuple[Call, Tensor, Tensor], x: Tensor, factor: Tensor | None) -> Tensor:
         ctx.call, result, index = made
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if factor is not None and factor.requires_grad else None, index, factor)
-        ctx.save_for_forward(x, index, factor)
+        kept = x if factor is not None and factor.requires_grad else None
+        torch_internals.save(ctx, for_backward=(kept, index, factor), for_forward=(x, index, factor))
         return result
 
     @staticmethod

@@ -11,7 +11,7 @@ from tritensor._executor import Executor, Extras
 from tritensor._optional import require
 from tritensor._plan.regions import Plan
 from tritensor._triton import grids, internals, tuning
-from tritensor._triton.launch import Launch, as_numbers, launches_for
+from tritensor._triton.launch import Launch, launches_for
 from tritensor._triton.targets import compiled_for, has_native_float8
 from tritensor.kernels.schedule import Setting
 
@@ -29,12 +29,15 @@ class GpuExecutor(Executor):
         if launches is None:
             on = arrays[-1].form.device, self._setting
             launches = plan.prepared[self] = plan.prepare(on, partial(_prepared, *on))
-        numbers = as_numbers(extras) if extras else ()
+        # Plain loops, since each comprehension would add 3% to a small call.
+        numbers = []
+        for extra in extras:
+            numbers.append(extra.address if type(extra) is Operand else extra)
         for launch, programs, pointers, slots in launches:
             addresses = []
             for index, start in pointers:
                 addresses.append(arrays[index].address + start)
-            launch(programs, tuple(addresses), numbers, slots)
+            launch(programs, tuple(addresses), tuple(numbers), slots)
 
 
 def forget_launches() -> None:
