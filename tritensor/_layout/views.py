@@ -43,8 +43,9 @@ def narrow(layout: Layout, dim: int, start: int, length: int) -> Layout:
     first = start + size if start < 0 else start
     if not 0 <= length <= size - first:
         raise ValueError(f"length {length} from {start} does not fit dim {dim} of size {size}; use 0 to {size - first}")
+    shape, offset = (*shape[:dim], length, *shape[dim + 1 :]), offset + first * strides[dim]
     # An empty view of a reversed dim would start before the storage.
-    return Layout((*shape[:dim], length, *shape[dim + 1 :]), strides, max(offset + first * strides[dim], 0))
+    return Layout(shape, strides, max(offset, 0) if 0 in shape else offset)
 
 
 def expand(layout: Layout, sizes: Ints) -> Layout:

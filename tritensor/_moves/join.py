@@ -129,11 +129,11 @@ class Join(Rule):
         (dim,), end = self.dims, 0
         for place, (start, size) in enumerate([*self.spans([each.shape for each in sources]), (target.shape[dim], 0)]):
             if start > end:
-                gap = _part(target, dim, end, start - end)
+                gap = views.narrow(target, dim, end, start - end)
                 yield Box(gap._replace(strides=(0,) * len(gap.shape)), gap, None)
             if size:
                 read = views.unsqueeze(sources[place], dim) if self.stacks else sources[place]
-                yield Box(read, _part(target, dim, start, size), place)
+                yield Box(read, views.narrow(target, dim, start, size), place)
             end = start + size
 
     def steps(self, sources: Sequence[Layout], target: Layout) -> Sequence[Step]:
@@ -147,7 +147,7 @@ class Join(Rule):
             end = target.shape[dim] if is_last else sum(spans[parts][-1])
             gaps = self.gaps and (self.gaps[first:] if is_last else (*self.gaps[parts], 0))
             if end > start:
-                steps.append(Step(Join(self.dims, self.stacks, gaps), parts, _part(target, dim, start, end - start)))
+                steps.append(Step(Join(self.dims, self.stacks, gaps), parts, views.narrow(target, dim, start, end - start)))
             start = end
         return steps
 
@@ -163,10 +163,6 @@ class Join(Rule):
         after = len(shape) + dim + 1
         strides = formats.format_strides((*shape[: after - 1], shape[dim] * shape[after], *shape[after + 1 :]), name)
         return *strides[: after - 1], strides[after - 1] * max(shape[after], 1), *strides[after - 1 :]
-
-
-def _part(whole: Layout, dim: int, start: int, size: int) -> Layout:
-    return views.narrow(whole, dim, 0, size)._replace(offset=whole.offset + start * whole.strides[dim])
 
 
 def _listed(arrays: Sequence[Array]) -> Sequence[Array]:
