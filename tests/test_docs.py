@@ -63,9 +63,15 @@ def test_each_idiom_gives_what_torch_does():
         torch.testing.assert_close(*results, check_stride=True, msg=row[0])
 
 
-@pytest.mark.parametrize(
-    "line", [line for page in PAGES for line in re.findall("^tritensor (.*)", "".join(blocks(page, "sh")), re.M)]
-)
+def commands():
+    """`run` and `record` start a process each, so only the README's are quick."""
+    for page in PAGES:
+        for line in re.findall("^tritensor (.*)", "".join(blocks(page, "sh")), re.M):
+            is_slow = line.startswith(("run", "record")) and page != "README.md"
+            yield pytest.param(line, marks=[pytest.mark.exhaustive] * is_slow)
+
+
+@pytest.mark.parametrize("line", list(commands()))
 def test_the_commands(line, tmp_path, monkeypatch):
     """On the CPU, at small sizes, with no real clock or C++ compiler."""
     (tmp_path / "mine.json").write_text(blocks("docs/sweeps.md", "json")[0])

@@ -43,7 +43,9 @@ def test_comparing():
 
 def test_bench():
     result = CliRunner().invoke(main, ["bench", "--size=100kB", "--name=mirror"])
-    assert (result.exit_code, "NumPy" in result.stdout, "torch" in result.stdout) == (0, True, False)
+    # A busy machine adds a warning, which speaks of torch.
+    tables = result.stdout.partition("Warning")[0]
+    assert (result.exit_code, "NumPy" in tables, "torch" in tables) == (0, True, False)
 
 
 @pytest.mark.parametrize(

@@ -131,8 +131,11 @@ def test_slabs(path, size_class, index_bits, name):
     with watching() as seen:
         if "complex" not in LONG_PLANES[name][1]:
             channel_terms(path, *LONG_PLANES[name])
-        copy(path, *LONG_PLANES[name], samples=np.array([False, True]))
     assert all(slot_types(variant).geometry.slabs for variant in seen.variants)
+    # Samples this long have programs of their own, which need no slabs.
+    with watching() as seen:
+        copy(path, *LONG_PLANES[name], samples=np.array([False, True]))
+    assert all(slot_types(variant).per_sample.batch for variant in seen.variants)
 
 
 def test_reductions_loop_over_more_blocks_than_the_grid_has(monkeypatch):

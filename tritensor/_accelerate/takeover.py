@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from functools import cache, partial
+from functools import lru_cache, partial
 from inspect import currentframe
 from itertools import takewhile
 from threading import get_ident
@@ -67,7 +67,7 @@ def stop(run: Run, *, even_if_shared: bool = False) -> None:
                 override.take_out(even_if_shared=even_if_shared)
 
 
-@cache
+@lru_cache(2)
 def _device(device_type: str) -> _Device:
     return _Device(device_type.upper())
 

@@ -4,13 +4,14 @@ import datetime
 import io
 from argparse import Namespace
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from tritensor._caches import CACHE_SIZE
 from tritensor._diff.files import Refusal
 from tritensor._diff.numpy_files import check_holds_no_objects, leaf_of
 
@@ -35,7 +36,7 @@ class StandIn:
         self.state = state
 
 
-@cache
+@lru_cache(CACHE_SIZE)
 def stand_in_for(name: str) -> type[StandIn]:
     return type(name, (StandIn,), {})
 

@@ -1,7 +1,7 @@
 """Fitting a launch's grid to a card, which can be done only once its kernel is compiled."""
 
 import re
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tritensor._optional import require
@@ -29,7 +29,7 @@ class Card(NamedTuple):
 H100 = Card(MULTIPROCESSORS, 2048, 227 * 1024)
 
 
-@cache
+@lru_cache(64)
 def card_at(index: int) -> Card:
     properties = require("torch").cuda.get_device_properties(index)
     shared_bytes = internals.active_driver().utils.get_device_properties(index)["max_shared_mem"]
