@@ -21,7 +21,10 @@ from tritensor._plan.walk import Axis, Walk, merged
 # Takes the target, then the source.
 Method = Callable[[Array, Array], object]
 
-LONG_RUN_BYTES = 256
+# NumPy starts its loop anew for each run. Under this size that shows beside the copying, unless the run is one item.
+LONG_RUN_BYTES = 4096
+# Arithmetic on rows of fewer items takes longer than a further copy does.
+_LONG_ROW = 256
 _CACHE_LINE_BYTES = 64
 _CACHED_LINES = 1024
 # The items that NumPy moves without a call to `memmove`.
@@ -41,7 +44,7 @@ def restride(target: Array, source: Array) -> None:
 
 def packed(block: Array) -> Array:
     """The block itself if its rows are long and contiguous, and else a contiguous copy."""
-    if block.flags.c_contiguous or (block.strides[-1] == block.itemsize and block.shape[-1] >= LONG_RUN_BYTES):
+    if block.flags.c_contiguous or (block.strides[-1] == block.itemsize and block.shape[-1] >= _LONG_ROW):
         return block
     copy = np.empty(block.shape, block.dtype)
     restride(copy, block)
