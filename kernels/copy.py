@@ -77,7 +77,8 @@ def converted(
             given = terms[k] if len(terms) > 0 else extras
             value = _with_terms(decode(bits, SOURCE, NATIVE_FLOAT8), given, NATIVE_FLOAT8, TASK)
             bits = encode(value, TARGET, NATIVE_FLOAT8)
-        if TASK.outside == "zero":
+        # A row that is not picked is not loaded, so with no arithmetic it is zeros already.
+        if TASK.outside == "zero" and not (TASK.picks and TASK.work is None and not SOURCE.has_lazy_bits):
             bits = _where(inside, bits, tl.zeros([], bits.dtype), TARGET)
         done += ((resolve(bits, TARGET), pointers, mask, tracks),)
     return done

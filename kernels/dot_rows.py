@@ -16,12 +16,13 @@ from tritensor.kernels.lib.casts import decode, encode, resolve, value_type
 from tritensor.kernels.lib.indices import Locator, locate
 from tritensor.kernels.lib.items import load_items, vectors_at
 from tritensor.kernels.lib.tracks import follow
+from tritensor.kernels.samples import picked
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, power_of_two
 from tritensor.kernels.sum_rows import shifted_by_rows
 
 _RESULT, _INDEX = tl.constexpr(0), tl.constexpr(1)
 # A row gets at least a warp's lanes if it can fill them, and then as many as take it in this many turns.
-_WARP, _TURNS = 32, 8
+_WARP, _TURNS = 32, 2
 
 
 class Geometry(NamedTuple):
@@ -49,18 +50,18 @@ def dot_rows(
     RESULT: tl.constexpr = TASK.result
     INDEX: tl.constexpr = TASK.index
     VECTOR: tl.constexpr = CONFIG.vector
-    ROWS: tl.constexpr = CONFIG.lanes // CONFIG.columns
-    (result, indices), geometry = extras, slot.geometry
+    LANES: tl.constexpr = CONFIG.lanes
+    ROWS: tl.constexpr = LANES // CONFIG.columns
+    result, indices, geometry = extras[0], extras[1], slot.geometry
     extent, shift = slot.per_sample.windows[0].extent, slot.per_sample.shifts[0]
     while block < slot.blocks:
         row = block * ROWS + tl.arange(0, CONFIG.lanes) // CONFIG.columns
         inside = row < geometry.rows
         pointers, _ = tl.broadcast(indices + follow(slot.origins, row, inside, geometry.outer)[_INDEX], inside)
-        index = decode(resolve(tl.load(pointers), INDEX), INDEX, False)
-        named = inside & (index >= 0) & (index < extent)
-        start = shifted_by_rows(source, tl.where(named, index, 0).to(tl.int64), shift, SOURCE, VECTOR)
+        index = picked(decode(resolve(tl.load(pointers), INDEX), INDEX, False), extent)
+        start, named = shifted_by_rows(source, index, shift, SOURCE, VECTOR), inside & (index >= 0)
 
-        sums, column = tl.zeros([CONFIG.lanes], value_type(WORK)), tl.zeros([], block.dtype)
+        sums, column = tl.zeros([LANES], value_type(WORK)), tl.zeros([], block.dtype)
         while column < geometry.vectors:
             first, second = PATTERN(row, column, start, target, named, geometry, CONFIG, SOURCE, TARGET)
             first = decode(resolve(first, SOURCE), SOURCE, NATIVE_FLOAT8).to(sums.dtype)

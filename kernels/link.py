@@ -32,10 +32,12 @@ def link(
         has_one_before = inside & (place > batch * entries)
         row, entry = tl.load(keys + place, inside, other=-1), tl.load(order + place, inside, other=0).to(tl.int64)
         row_before = tl.load(keys + place - 1, has_one_before, other=-1)
+        row_after = tl.load(keys + place + 1, inside & (place + 1 < (batch + 1) * entries), other=-1)
         entry_before = tl.load(order + place - 1, has_one_before, other=0).to(tl.int64)
 
         chain = row >> shared_bits
         leads_here = tl.where(row_before >> shared_bits == chain, entry_before, entries + chain)
-        value = (entry << shared_bits) + (row - (chain << shared_bits))
+        is_last = (row_after >> shared_bits != chain) | (row_after >= rows)
+        value = ((2 * entry + is_last) << shared_bits) + (row - (chain << shared_bits))
         tl.store(table + batch * table_length + leads_here, value.to(table.dtype.element_ty), (row >= 0) & (row < rows))
         block += slot.programs

@@ -17,7 +17,7 @@ from tritensor._plan.regions import Window
 from tritensor.kernels.copy import converted, in_windows, load_terms, store_pieces, tracks_of
 from tritensor.kernels.lib.casts import decode, resolve
 from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, locate
-from tritensor.kernels.lib.items import Fence, advance
+from tritensor.kernels.lib.items import Fence, advance, dry_run
 from tritensor.kernels.lib.lanes import or_into
 from tritensor.kernels.lib.tracks import follow, step
 
@@ -211,8 +211,8 @@ def _run_pattern(block: tl.tuple, fence: tl.tuple, GROUP: tl.constexpr) -> tl.tu
 
 @triton.jit
 def _tracks_of(block: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
-    """Of each piece, from a dry run. The compiler drops its loads, and shares its arithmetic with the real run."""
-    return tracks_of(_run_pattern(block, Fence(tl.full([], False, tl.int1), ()), GROUP))
+    """Of each piece, from a dry run, which shares its arithmetic with the real one."""
+    return tracks_of(_run_pattern(block, dry_run(), GROUP))
 
 
 @triton.jit
@@ -251,10 +251,15 @@ def _is_wanted(sample: tl.tuple, PIECE: tl.constexpr, GROUP: tl.constexpr) -> tl
 @triton.jit
 def _shifts(sample: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
     """What is added to the start of each window. Values are clamped, so that no wild one overflows an offset."""
+    ITEM: tl.constexpr = GROUP.task.shifts.element if len(sample.amounts) > 0 else None
     shifts = ()
     for k in tl.static_range(len(sample.amounts)):
         window = sample.numbers.windows[k]
-        shift = window.sign * _clamped(sample.amounts[k], window.lowest, window.highest, GROUP)
+        value = decode(resolve(sample.amounts[k], ITEM), ITEM, False)
+        if GROUP.task.picks:
+            shift = picked(value, window.extent)
+        else:
+            shift = window.sign * _clamped(value, window.lowest, window.highest)
         if GROUP.task.outside == "mirror":
             index = sample.tracks[0][len(sample.tracks[0]) - 1]
             shift = tl.where(index + shift < window.extent, shift, 2 * (window.extent - index) - 1)
@@ -263,12 +268,16 @@ def _shifts(sample: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _clamped(bits: tl.tensor, lowest: tl.tensor, highest: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    ITEM: tl.constexpr = GROUP.task.shifts.element
-    value = decode(resolve(bits, ITEM), ITEM, False)
-    if ITEM.size < 4:
+def picked(index: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The row that an index names, or -1. As an unsigned number a negative one is huge, so one test does."""
+    return tl.where(index.to(tl.int64).to(tl.uint64) < rows.to(tl.int64).to(tl.uint64), index.to(rows.dtype), -1)
+
+
+@triton.jit
+def _clamped(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    if value.dtype.primitive_bitwidth < 32:
         value = value.to(tl.int32)
-    elif ITEM.kind == "uint":
+    elif value.dtype.is_int_unsigned():
         value = tl.minimum(value.to(tl.uint64), highest.to(tl.uint64)).to(highest.dtype)
     return tl.maximum(tl.minimum(value, highest), lowest).to(highest.dtype)
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from math import inf
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
 
+from tritensor._layout.formats import is_contiguous
 from tritensor._layout.layout import Ints
-from tritensor._plan.tasks import Compare, Fingerprint, Task, moves_words, shifts_along
+from tritensor._plan.tasks import Compare, Copy, Fingerprint, Link, Sum, Task, moves_words, shifts_along
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Side, Walk
 from tritensor.kernels.costs import LINE_BYTES
 
@@ -109,8 +110,21 @@ class Problem(NamedTuple):
         return not any(shifts_along(axis, self.task) for axis in axes)
 
     @property
+    def moves_rows(self) -> bool:
+        return isinstance(self.task, Sum) or (isinstance(self.task, Copy) and self.task.picks)
+
+    @property
+    def lane_instructions(self) -> int:
+        """What a lane spends on finding its row, besides its pattern's own."""
+        return 40 if isinstance(self.task, Sum) else 12 * self.moves_rows
+
+    @property
     def lane_doublings(self) -> int:
-        """Blocks are sized for a copy. In `compare` and `fingerprint` even a narrow item takes several registers."""
+        """Blocks are sized for a copy. In a comparison or a sum, even a narrow item takes whole registers."""
+        if isinstance(self.task, Link):
+            return -2  # there are few entries, and they should still reach every multiprocessor
+        if isinstance(self.task, Sum):
+            return -1 if self.walk.item_bytes == 1 else 0
         return {1: -2, 2: -1}.get(self.walk.item_bytes, 0) if isinstance(self.task, Compare | Fingerprint) else 0
 
     @property
@@ -196,6 +210,10 @@ class Schedule(NamedTuple):
 def rebuilt(like: tuple[object, ...], items: Iterable[Item]) -> tuple[Item, ...]:
     """The items in a tuple of the same class as `like`, so that a kernel can still read its fields by name."""
     return tuple.__new__(type(like), items)  # type: ignore[arg-type]
+
+
+def has_dense_target(axes: tuple[Axis, ...]) -> bool:
+    return is_contiguous(tuple(axis.size for axis in axes[::-1]), tuple(axis.target for axis in axes[::-1]))
 
 
 def is_large(traffic: int) -> bool:

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from tritensor.kernels.lib.casts import decode, encode, resolve, value_type
-from tritensor.kernels.lib.items import Fence, advance, store_items
+from tritensor.kernels.lib.items import Fence, advance, dry_run, store_items
+from tritensor.kernels.lib.tracks import step
 
 
 @triton.jit
@@ -21,29 +22,76 @@ def sum_rows(
     NATIVE_FLOAT8: tl.constexpr,
     TASK: tl.constexpr,
 ) -> None:
-    """`_plan/chains.py` describes the table. A block takes as many turns as its longest chain has entries."""
+    """`_plan/chains.py` describes the table.
+
+    The sums take so many registers that few programs share a multiprocessor, and none can afford a trip to memory that
+    moves no row. So a program takes a few blocks, and asks for the start of the next one's chains during this one.
+    """
+    LINK: tl.constexpr = TASK.link
+    starts = _starts(block, source, target, extras, slot, PATTERN, CONFIG, SOURCE, TARGET)
+    link = _load_links(extras[0], starts, LINK)
+    while block < slot.blocks:
+        starts = _starts(block + slot.programs, source, target, extras, slot, PATTERN, CONFIG, SOURCE, TARGET)
+        link = _sum_block(
+            link, starts, block, source, target, extras, slot, PATTERN, CONFIG, SOURCE, TARGET, NATIVE_FLOAT8, TASK
+        )
+        block += slot.programs
+
+
+@triton.jit
+def _starts(
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    extras: tl.tuple,
+    slot: tl.tuple,
+    PATTERN: tl.constexpr,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> tl.tensor:
+    """Where in the table each lane's chain starts, or -1 for a lane or a block that is past the last."""
+    pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, dry_run())
+    _, _, inside, tracks = pieces[0]
+    chain = slot.per_sample.windows[0].extent + (tracks[len(tracks) - 1] >> extras[1].to(block.dtype))
+    return tl.where(inside & (block < slot.blocks), tracks[0] + chain, -1)
+
+
+@triton.jit
+def _sum_block(
+    link: tl.tensor,
+    next_starts: tl.tensor,
+    block: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    extras: tl.tuple,
+    slot: tl.tuple,
+    PATTERN: tl.constexpr,
+    CONFIG: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+    NATIVE_FLOAT8: tl.constexpr,
+    TASK: tl.constexpr,
+) -> tl.tensor:
+    """A turn for each entry of its longest chain. The last turn loads the next block's links, which it gives."""
     WORK: tl.constexpr = TASK.work
     LINK: tl.constexpr = TASK.link
     WEIGHT: tl.constexpr = TASK.weight
     UNIT: tl.constexpr = CONFIG.source_unit
-    entries, shift = slot.per_sample.windows[0].extent, slot.per_sample.shifts[0]
-    # A dry run, whose loads the compiler drops, tells where each lane's sums belong.
-    nothing = Fence(tl.full([], False, tl.int1), ())
-    pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, nothing)
-    _, _, inside, tracks = pieces[0]
-    links, row, shared_bits = extras[0] + tracks[0], tracks[len(tracks) - 1], extras[1].to(value_type(LINK))
-    link = _load_links(links + entries + (row >> shared_bits), inside, LINK)
-
-    sums = ()
+    pieces = PATTERN(block, source, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, dry_run())
+    tracks, shift, shared_bits = pieces[0][3], slot.per_sample.shifts[0], extras[1].to(link.dtype)
+    sums, row, goes_on = (), tracks[len(tracks) - 1], tl.full([], True, tl.int1)
     for k in tl.static_range(len(pieces)):
         sums += (tl.zeros(pieces[k][0].shape, value_type(WORK)),)
-    while tl.max(tl.ravel(link), 0) >= 0:
-        entry = (link >> shared_bits).to(tl.int64)
+
+    while goes_on:
+        entry, is_last = (link >> (shared_bits + 1)).to(block.dtype), link & (1 << shared_bits)
         is_ours = (link >= 0) & (((link ^ row) & ((1 << shared_bits) - 1)) == 0)
-        link = _load_links(links + entry, link >= 0, LINK)
+        goes_on = tl.min(tl.ravel(is_last), 0) == 0
+        places = tl.where(is_last == 0, tracks[0] + entry, tl.where(goes_on, -1, next_starts))
+        link = _load_links(extras[0], places, LINK)
         if WEIGHT is not None:
-            offset = tracks[1] + (entry * shift.steps[1][0] if len(shift.steps[1]) > 0 else 0)
-            weights, wanted = tl.broadcast(extras[2] + offset, is_ours)
+            weights, wanted = tl.broadcast(extras[2] + step(tracks, entry, shift.steps)[1], is_ours)
             weight = decode(resolve(tl.load(weights, wanted, other=0), WEIGHT), WEIGHT, NATIVE_FLOAT8)
         start = shifted_by_rows(source, entry, shift, SOURCE, UNIT)
         loaded = PATTERN(block, start, target, slot.origins, slot.geometry, CONFIG, SOURCE, TARGET, Fence(is_ours, ()))
@@ -60,6 +108,7 @@ def sum_rows(
     for k in tl.static_range(len(pieces)):
         _, pointers, mask, _ = pieces[k]
         store_items(pointers, resolve(encode(sums[k], TARGET, NATIVE_FLOAT8), TARGET), mask, TARGET)
+    return link
 
 
 @triton.jit
@@ -68,11 +117,10 @@ def shifted_by_rows(
 ) -> tl.tensor:
     """A flat tensor with each lane's pointer. Rows at stride 0 need none."""
     if len(shift.source) > 0:
-        source = advance(source, tl.reshape(rows, [rows.numel]) * shift.source[0].to(tl.int64), SOURCE, UNIT)
+        source = advance(source, tl.reshape(rows, [rows.numel]) * shift.source[0], SOURCE, UNIT)
     return source
 
 
 @triton.jit
-def _load_links(pointers: tl.tensor, mask: tl.tensor, LINK: tl.constexpr) -> tl.tensor:
-    pointers, mask = tl.broadcast(pointers.to(tl.pointer_type(value_type(LINK))), mask)
-    return tl.load(pointers, mask, other=-1)
+def _load_links(table: tl.tensor, places: tl.tensor, LINK: tl.constexpr) -> tl.tensor:
+    return tl.load(table.to(tl.pointer_type(value_type(LINK))) + places, places >= 0, other=-1)

@@ -13,7 +13,6 @@ from tritensor._arrays.devices import before_read_back
 from tritensor._arrays.exports import to_torch
 from tritensor._arrays.operand import Operand
 from tritensor._plan.chains import Chains
-from tritensor._plan.elements import ELEMENTS, Element
 from tritensor._plan.forms import CPU, Form
 from tritensor._plan.regions import Plan
 
@@ -30,25 +29,22 @@ class Executor(ABC):
 
     def sum_rows(self, plan: Plan, size: int, x: Operand, target: Operand, index: Operand, *weights: Operand) -> None:
         """Runs a plan of `Sum`, once the index has been made into chains."""
-        chains = Chains.of(index.form.shape, size)
-        table = self.scratch(chains.table(x.device))
-        self.set_bytes(table, 0xFF)
-        if count := chains.count:
-            numbers = count, chains.entries, size, chains.shared_bits, chains.length
-            self.run(chains.linking(), self.sort(index, size, chains.element), (table, *numbers))
+        chains = plan.prepared.get(Chains)
+        if chains is None:
+            chains = plan.prepared[Chains] = Chains.of(index.form, size)
+        keys, order, table = self.sort(index, chains)
+        if chains.count:
+            numbers = chains.count, chains.entries, chains.rows, chains.shared_bits, chains.length
+            self.run(chains.linking(), [keys, order], (table, *numbers))
         self.run(plan, [x, target], (table, chains.shared_bits, *weights))
 
     def dot_rows(self, plan: Plan, x: Operand, target: Operand, beside: Operand, index: Operand) -> None:
         """Runs a plan of `Dot`."""
         self.run(plan, [x, beside], (target, index))
 
-    def sort(self, index: Operand, size: int, element: Element) -> list[Operand]:
-        """The index sorted stably along its last dim, as this element, and its order as int64. Both are contiguous."""
-        return (
-            sorting.with_numpy(index, size, element)
-            if index.device == CPU
-            else sorting.with_torch(index, size, element)
-        )
+    def sort(self, index: Operand, chains: Chains) -> list[Operand]:
+        """The keys of a stable sort along the last dim, their order, and a table of -1s."""
+        return sorting.with_numpy(index, chains) if index.device == CPU else sorting.with_torch(index, chains)
 
     def allocate(self, form: Form, like: object) -> tuple[Any, Operand]:
         """A result, of the same kind as `like`."""
@@ -91,9 +87,8 @@ class DryExecutor(Executor):
     def scratch(self, form: Form) -> Operand:
         return Operand(form, next(self._addresses), None)
 
-    def sort(self, index: Operand, size: int, element: Element) -> list[Operand]:
-        flat = (index.form.count,), (1,)
-        return [self.scratch(Form(*flat, each, index.device)) for each in (element, ELEMENTS["int64"])]
+    def sort(self, index: Operand, chains: Chains) -> list[Operand]:
+        return [self.scratch(form) for form in (chains.keys, chains.order, chains.table)]
 
     def note_write(self, target: Operand) -> None:
         pass

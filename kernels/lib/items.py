@@ -33,6 +33,12 @@ def vectors_at(pointer: tl.tensor, offsets: tl.tensor, ITEM: tl.constexpr, VECTO
 
 
 @triton.jit
+def dry_run() -> tl.tuple:
+    """A fence under which a pattern only tells where its block lies. The compiler drops its loads."""
+    return Fence(tl.full([], False, tl.int1), ())
+
+
+@triton.jit
 def within(fence: tl.tuple, starts: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The mask, less the loads that are not needed, or that start out of bounds. None is wide enough to cross them."""
     if len(fence) > 0:

@@ -11,7 +11,7 @@ from tritensor.kernels.costs import streaming_strain
 from tritensor.kernels.lib.indices import Locator, locate
 from tritensor.kernels.lib.items import advance, load_items, within
 from tritensor.kernels.lib.tracks import follow
-from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
+from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, has_dense_target
 
 
 class Geometry(NamedTuple):
@@ -38,6 +38,8 @@ def general(
         # Masked lanes must stay on the tracks. Here, and not in `follow`, it lets `locate` share the divisions.
         index = tl.where(inside, index, 0)
     read, write = locate(index, geometry.axes, CONFIG.exchanged)
+    if CONFIG.dense_target:
+        write = block * CONFIG.lanes + tl.arange(0, CONFIG.lanes)
     pointers = advance(source, read, SOURCE)
     bits = load_items(pointers, within(fence, pointers, inside), SOURCE)
     return ((bits, advance(target, write, TARGET), inside, follow(tracks, index, True, geometry.axes)),)
@@ -48,15 +50,18 @@ class General(Pattern):
     kernel: ClassVar = general
 
     lanes: int
+    dense_target: bool = False
     exchanged: bool = False
 
     def fit(self, problem: Problem) -> Schedule:
         walk = problem.walk
         geometry = Geometry(walk.items, problem.indexer.locator(walk.axes))
         reason = "no faster pattern fits, so each item is located on its own"
-        strain = streaming_strain(walk, self.lanes, 1, 12 + 4 * len(walk.axes))
+        strain = streaming_strain(walk, self.lanes, 1, 12 + 4 * len(walk.axes) + problem.lane_instructions)
         return problem.schedule(self, reason, geometry, ceil_div(walk.items, self.lanes), strain)
 
 
 def configs(problem: Problem) -> Iterator[General]:
-    yield General(problem.doubled(problem.lane_doublings).lanes(1))
+    lanes = problem.doubled(problem.lane_doublings).lanes(1)
+    # Only rows by index are short enough of instructions for that to be worth a compilation.
+    yield General(lanes, dense_target=problem.moves_rows and has_dense_target(problem.walk.axes))

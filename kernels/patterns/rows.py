@@ -12,7 +12,6 @@ from typing import ClassVar, NamedTuple
 import triton
 import triton.language as tl
 
-from tritensor._layout.formats import is_contiguous
 from tritensor._layout.layout import Ints
 from tritensor._plan.tasks import Compare, Fingerprint, Swap
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
@@ -22,7 +21,7 @@ from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
 from tritensor.kernels.lib.order import Order, order_for, reordered
 from tritensor.kernels.lib.registers import reverse_vectors, reverse_word
 from tritensor.kernels.lib.tracks import follow, step
-from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
+from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, has_dense_target
 
 Axes = tuple[Axis, ...]
 
@@ -135,7 +134,7 @@ class Rows(Pattern):
         axes = self.axes_of(walk)
         axes, over_slabs = _slabs(axes) if self.slabs else (axes, ())
         count = _count(axes)
-        if (self.dense_target and not _is_dense(axes)) or (self.whole and count % self.lanes):
+        if (self.dense_target and not has_dense_target(axes)) or (self.whole and count % self.lanes):
             return None
         blocks = ceil_div(count, self.lanes)
         slabs = Slabs(indexer.divisor(blocks), indexer.locator(over_slabs)) if self.slabs else ()
@@ -145,7 +144,12 @@ class Rows(Pattern):
             f"the target's fastest axis is whole aligned vectors, with the source {_DIRECTIONS[self.step]}",
             Geometry(count, indexer.locator(axes), slabs, indexer.steps(row.tracks), order),
             blocks * _count(over_slabs),
-            streaming_strain(walk, self.lanes * vector, vector, 12 + 4 * len(axes) + vector * (not problem.words)),
+            streaming_strain(
+                walk,
+                self.lanes * vector,
+                vector,
+                12 + problem.lane_instructions + 4 * len(axes) + vector * (not problem.words),
+            ),
             source=source.packed(self.pack),
             target=walk.target.packed(self.pack),
             vectors=(read // self.pack, self.vector),
@@ -186,7 +190,7 @@ def _tailored(problem: Problem, config: Rows) -> Rows:
     slabs = problem.large and bool(over_slabs) and _count(within_slab) >= _BLOCKS_PER_SLAB * config.lanes
     axes = within_slab if slabs else axes
     # In a swap the sides change places, and a dense target is no dense source.
-    dense_target = _is_dense(axes) and not isinstance(problem.task, Swap)
+    dense_target = has_dense_target(axes) and not isinstance(problem.task, Swap)
     # Only the reductions are short enough of instructions to gain from dropping the mask.
     whole = isinstance(problem.task, Compare | Fingerprint) and problem.large and _count(axes) % config.lanes == 0
     return replace(config, slabs=slabs, dense_target=dense_target, whole=whole)
@@ -219,10 +223,6 @@ def _plane(axes: Axes, lanes: int) -> tuple[int, int]:
     """
     across = min(range(1, len(axes)), key=lambda place: abs(axes[place].source), default=0)
     return (round(_count(axes[:across]) / lanes), axes[across].size) if across > 1 else (1, 1)
-
-
-def _is_dense(axes: Axes) -> bool:
-    return is_contiguous(tuple(axis.size for axis in axes[::-1]), tuple(axis.target for axis in axes[::-1]))
 
 
 def _count(axes: Axes) -> int:

@@ -133,16 +133,17 @@ class Shifted(Pattern):
                 count, indexer.divisor(vectors), leftover, skip, indexer.locator(outer), indexer.steps(row.tracks)
             ),
             ceil_div(count, self.lanes),
-            self._strain(walk, vectors, leftover),
+            self._strain(walk, vectors, leftover, problem.lane_instructions),
             target=walk.target.moved(-skip),
             vectors=(1, vector),
         )
 
     @estimate
-    def _strain(self, walk: Walk, vectors: int, leftover: int) -> float:
+    def _strain(self, walk: Walk, vectors: int, leftover: int, extra_instructions: int) -> float:
         size, body = walk.source.element.size, 1 - leftover / walk.axes[0].size
         loads = self.vector * size // 4 + (size < 4)
         instructions = 28 + 4 * len(walk.axes) + 2 * loads + 14 * self.edges + self.vector * (not self.words)
+        instructions += extra_instructions
         # Each row's ends take a load and a store for each edge, and a sector of their own at either end.
         edges = 3 * min(self.edges, leftover / vectors + 1) / min(vectors, 32)
         sent = (

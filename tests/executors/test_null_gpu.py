@@ -91,6 +91,18 @@ def fused_calls_are_one_launch():
     assert tt.flip_(x, 2).tolist() == values[:, :, ::-1].tolist()
 
 
+def rows_by_index_stay_on_their_gpu():
+    values, index = np.arange(12, dtype=np.float32).reshape(4, 3), np.array([2, -1, 2, 0])
+    for device in (0, 1):
+        x, backwards = (tt.wrap(each).to(f"cuda:{device}") for each in (values, index[::-1].copy()))
+        gpus.launches.clear()
+        with patch.object(torch.Tensor, "cpu", None):
+            taken, summed = tt.take_rows(x, backwards[::-1]), tt.sum_rows(x, backwards[::-1], 3, weights=x[:, 1])
+        assert gpus.launches == [(device, device, 100 + device)] * 3
+        assert taken.tolist() == [[6, 7, 8], [0, 0, 0], [6, 7, 8], [0, 1, 2]]
+        assert summed.tolist() == [[90, 100, 110], [0, 0, 0], [42, 50, 58]]
+
+
 def a_state_is_read_back_once_for_each_device():
     state = {f"w{k}": random_numbers((k, 7), "bfloat16", k) for k in range(12)}
     ours, theirs = ({name: tt.wrap(x).to(f"cuda:{len(x) % 2}") for name, x in state.items()} for _ in range(2))
@@ -253,6 +265,7 @@ def profiler_hooks():
         pytest.param(every_pattern, marks=pytest.mark.exhaustive),
         torch_tensors,
         fused_calls_are_one_launch,
+        rows_by_index_stay_on_their_gpu,
         a_state_is_read_back_once_for_each_device,
         a_checkpoint_crosses_in_small_pieces,
         tuned_settings,

@@ -1,14 +1,21 @@
 """`take_rows` and `sum_rows` on every path, against plain loops in NumPy."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 
 import tritensor as tt
-from tests.helpers import assert_same_bits, host, random_numbers, variants_of
+from tests.helpers import assert_same_bits, forget_plans, host, random_numbers, variants_of
 from tests.kernels.cases import on_path
 from tests.marks import matrix
+from tests.ptx import cliffs
+from tests.ptx.calls import zeros
+from tritensor._arrays import kinds, sorting
 from tritensor._arrays.dtypes import numpy_dtype
+from tritensor._plan.chains import Chains
+from tritensor._triton import launch
 
 WILD = [-1, -2, -(2**31), 2**31 - 1]
 WILDER = [2**31, 2**32, 2**32 + 1, -(2**32), 2**63 - 1, -(2**63)]
@@ -241,3 +248,97 @@ def test_explain_ends_with_the_launch_that_moves_rows():
         assert (max(code.load_bytes), code.store_bytes) == (16, (16,))
         assert "atom" not in report.launches[-1].compiled.asm["ptx"]
         assert "rows" in str(report)
+
+
+def test_a_program_takes_several_blocks_of_a_sum(path, monkeypatch):
+    """With rows so long that their blocks have slabs, and with rows that are short."""
+    monkeypatch.setattr(launch, "_SUMMING_WAVE", 1)
+    forget_plans()
+    for shape, size in ((5, 8200), 3), ((900, 16), 700):
+        x, index = floats(shape, "float32"), index_of(shape[0], size)
+        index[:3] = 2
+        assert_same_bits(tt.sum_rows(path.wrap(x), path.wrap(index), size), summed(x, index, size))
+    forget_plans()
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("rows", "key_dtype"), [(9, "int32"), (2**31 + 1, "int64")])
+def test_torch_sorts_an_index_as_numpy_does(index_dtype, rows, key_dtype):
+    """On a GPU it is torch that sorts. Only what names a row must keep its place."""
+    given = torch.from_numpy(index_of(60, 9, str(index_dtype)[6:]))
+    for index in (given, given.view(3, 20).T, tt.wrap(given)[::-2], torch._neg_view(-given.clip(-9, 9))):
+        operand = kinds.describe(index)
+        values = host(index.resolve_neg() if isinstance(index, torch.Tensor) else index)
+        for sort in (sorting.with_torch, sorting.with_numpy):
+            keys, order, table = (each.ndarray() for each in sort(operand, Chains.of(operand.form, rows)))
+            keys, order = keys.reshape(values.shape), order.reshape(values.shape)
+            assert (table == -1).all()
+            assert (keys.dtype, order.dtype) == (key_dtype, np.int64)
+            for row_keys, row_order, row in zip(*map(np.atleast_2d, (keys, order, values)), strict=True):
+                named = (row_keys >= 0) & (row_keys.astype(np.int64) < rows)
+                expected = sorted((value, entry) for entry, value in enumerate(row) if 0 <= int(value) < rows)
+                assert list(zip(row_keys[named], row_order[named], strict=True)) == expected
+
+
+def test_memory_beyond_the_result_does_not_grow_with_its_rows(path, two_threads):
+    x, index, out = floats((100,), "float16"), index_of(100, 2**25), zeros(2**25, "float16")
+    assert Chains.of(kinds.describe(index).form, len(out)).length <= 17 * len(index)
+    if path.name == "numpy":
+        tracemalloc.start()
+        tt.sum_rows(x, index, len(out), out=out)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < out.nbytes / 4
+        assert np.count_nonzero(out) == np.count_nonzero((index >= 0) & (index < len(out)))
+
+
+@pytest.mark.every_triton
+@pytest.mark.parametrize("width", matrix([8, 37], quick=[8]))
+def test_offsets_past_2_to_the_31(path, width):
+    """Three rows, 2**31 items apart, of which only a few pages are ever mapped."""
+    if path.name == "cuda":
+        pytest.skip("the rows are apart only in the host's address space")
+    step, x, index = 2**31 + 2**20, floats((3, width), "float16"), np.array([2, 0, 2])
+    apart = np.ndarray((3, width), "float16", zeros(2 * step + width, "float16"), 0, (2 * step, 2))
+    apart[...] = x
+    assert_same_bits(tt.take_rows(apart, index), taken(x, index))
+    assert_same_bits(tt.sum_rows(apart, index, 3), summed(x, index, 3))
+    assert_same_bits(tt.take_rows(x, index, out=apart).copy(), taken(x, index))
+    assert_same_bits(tt.sum_rows(x, index, 3, out=apart).copy(), summed(x, index, 3))
+
+
+def routed(function, width, dtype, each, **options):
+    """32 MiB of rows, in a random order, where `each` of them go with one row of the other side."""
+    count = 2**25 // width // numpy_dtype(dtype).itemsize // each * each
+    index = np.random.default_rng(0).permutation(count) // each
+    x = zeros((count // each if function is tt.take_rows else count) * width, numpy_dtype(dtype)).reshape(-1, width)
+    return cliffs.measure(function, x, index, *[count // each] * (function is tt.sum_rows), **options)
+
+
+@pytest.mark.every_triton
+@pytest.mark.parametrize("function", [tt.take_rows, tt.sum_rows])
+@pytest.mark.parametrize(
+    "row",
+    matrix(
+        [
+            (16, "float32", 1),
+            (25, "float32", 1),
+            (1001, "bfloat16", 1),
+            (1001, "float32", 2),
+            (2048, "bfloat16", 8),
+            (32768, "float16", 1),
+        ]
+    ),
+)
+def test_rows_are_on_no_cliff(function, row):
+    usage = routed(function, *row)
+    assert not usage.cliffs, usage
+
+
+@pytest.mark.exhaustive
+@pytest.mark.every_triton
+@pytest.mark.parametrize("target", ["sm_80", "sm_100", "gfx942"])
+def test_other_cards_compile(target):
+    x, index, weights = tt.empty((64, 1001), dtype="bfloat16"), tt.empty(64, dtype="int64"), tt.empty(64)
+    assert len(tt.explain(tt.take_rows, x, index, weights=weights, target=target).launches) == 1
+    assert len(tt.explain(tt.sum_rows, x, index, 9, weights=weights, target=target).launches) == 2

@@ -39,7 +39,7 @@ class Usage(NamedTuple):
     l1: float  # the share of L1's wavefronts: global accesses, shared accesses and shuffles
     issue: float  # the share of the issue slots
     fetched: float  # the bytes in the sectors that a program reads, over those that it uses
-    sent: float  # the same for what each request stores; 0 in a comparison
+    sent: float  # the same for what each request stores; 0 in a reduction, which stores next to nothing
     trips: float  # the times that a program's slowest warp waits for global memory, for each block
     in_flight: float  # the bytes that a multiprocessor moves with each trip: its loads, and the stores that they feed
     conflicts: float  # the share of shared-memory wavefronts that bank conflicts add
@@ -74,7 +74,7 @@ def measure(function, *args, **kwargs):
         l1=(totals["global wavefronts"] + totals["shared wavefronts"] + totals["shuffles"]) / cycles,
         issue=totals["instructions"] / _ISSUE_SLOTS / cycles,
         fetched=totals["sectors read"] * SECTOR / max(totals["read"], 1),
-        sent=totals["sectors written"] * SECTOR / max(totals["written"], 1),
+        sent=totals["sectors written"] * SECTOR / totals["written"] if totals["written"] > totals["read"] / 100 else 0,
         trips=totals["trips"] / max(totals["blocks"], 1),
         in_flight=totals["needed"] / totals["trips in turn"] if totals["trips"] else inf,
         conflicts=totals["conflicts"] / max(totals["shared wavefronts"], 1),

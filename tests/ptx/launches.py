@@ -8,7 +8,7 @@ import numpy as np
 from tests.ptx.machine import Machine
 from tests.ptx.memory import Span
 from tritensor._executor import Executor
-from tritensor._plan.tasks import Link
+from tritensor._plan.tasks import Copy, Link, Swap
 from tritensor._selection import using
 from tritensor._triton import grids
 from tritensor._triton.launch import launches_for
@@ -62,7 +62,8 @@ class _Executor(Executor):
             # Triton's launcher adds two pointers to scratch memory, which these kernels do not use.
             arguments = [*_flat(launch.arguments(arrays, extras)), 0, 0]
             traffic = sum(each.region.traffic for each in launch.regions)
-            blocks = launch.programs if launch.writes else sum(each.schedule.blocks for each in launch.regions)
+            loops = not isinstance(launch.regions[0].region.task, Copy | Swap)
+            blocks = sum(each.schedule.blocks for each in launch.regions) if loops else launch.programs
             self._run(whole := Launch(compiled, arguments, launch.programs, spans, blocks, traffic))
             if isinstance(launch.regions[0].region.task, Link) and self._run is not Launch.run:
                 # The next launch follows these links, so a sample of them will not do.

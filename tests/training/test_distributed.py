@@ -141,6 +141,23 @@ def the_other_moves(rank):
         tt.cat([x, spread(values, Replicate())])
 
 
+def rows_by_index(rank):
+    values, index = torch.arange(30.0).view(5, 6), torch.tensor([4, 0, -1, 4, 2])
+
+    def step(x):
+        weights = torch.arange(5.0).requires_grad_()
+        result = tt.sum_rows(tt.take_rows(x.requires_grad_(), index, weights=weights), index, 7)
+        whole = result.full_tensor() if isinstance(result, DTensor) else result
+        return whole, *torch.autograd.grad(whole.square().sum(), (x, weights))
+
+    result, of_x, of_weights = step(spread(values, Shard(1)))
+    torch.testing.assert_close((result, of_x.full_tensor(), of_weights), step(values.clone()))
+    with pytest.raises(ValueError, match=r"dim 0.*redistribute"):
+        tt.take_rows(spread(values, Shard(0)), index)
+    with pytest.raises(ValueError, match="does not commute"):
+        tt.sum_rows(DTensor.from_local(values, line(), [Partial("max")]), index, 7)
+
+
 def pending_sums(rank):
     local = torch.arange(3.0).add(rank).requires_grad_()
     x = DTensor.from_local(local, line(), [Partial()])
@@ -282,6 +299,7 @@ def no_tensor_is_exchanged(rank):
         flips_shard_by_shard,
         gradients_of_shards_and_terms,
         the_other_moves,
+        rows_by_index,
         pending_sums,
         refusals,
         compiled,

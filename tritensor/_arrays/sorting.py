@@ -7,33 +7,43 @@ import numpy as np
 from tritensor._arrays import kinds
 from tritensor._arrays.exports import to_torch
 from tritensor._arrays.operand import Operand
-from tritensor._plan.elements import Element
+from tritensor._plan.chains import Chains
 
 if TYPE_CHECKING:
     import torch
 
 
-def with_numpy(index: Operand, size: int, element: Element) -> list[Operand]:
-    values = -index.ndarray() if index.form.element.neg else index.ndarray()
-    keys = values.astype(np.int64).clip(-1, size).astype(element.name, order="C")
+def with_numpy(index: Operand, chains: Chains) -> list[Operand]:
+    values, dtype = -index.ndarray() if index.form.element.neg else index.ndarray(), chains.keys.element.name
+    keys = values.astype(np.int64).clip(-1, chains.rows).astype(dtype, order="C")
     order = np.argsort(keys, kind="stable").astype(np.int64, copy=False)
-    return [kinds.describe(np.take_along_axis(keys, order, -1)), kinds.describe(order)]
+    return [kinds.describe(each.ravel()) for each in (np.sort(keys), order, np.full(chains.table.shape, -1, dtype))]
 
 
-def with_torch(index: Operand, size: int, element: Element) -> list[Operand]:
+def with_torch(index: Operand, chains: Chains) -> list[Operand]:
     """On the index's device, with no wait."""
-    keys, dtype = _as_tensor(index), kinds.torch_tensors().TORCH_DTYPES[element.name]
-    if keys.dtype != dtype:
+    keys, dtypes, link = _as_tensor(index), kinds.torch_tensors().TORCH_DTYPES, chains.keys.element
+    if link.size < index.form.element.size:
         # A radix sort of int32 makes half the passes.
-        keys = (keys.clamp(-1, size) if element.size == 4 else keys).to(dtype)
-    return [kinds.describe(each) for each in keys.contiguous().sort(stable=True)]
+        keys = keys.clamp(-1, chains.rows)
+    keys, order = keys.type(dtypes[link.name]).contiguous().sort(stable=True)
+    table = keys.new_full(chains.table.shape, -1)
+    return [
+        Operand(chains.keys, keys.data_ptr(), keys),
+        Operand(chains.order, order.data_ptr(), order),
+        Operand(chains.table, table.data_ptr(), table),
+    ]
 
 
 def _as_tensor(index: Operand) -> "torch.Tensor":
-    """torch has no negative strides and no read-only tensors, and nothing here writes."""
-    form = index.form
+    form, owner = index.form, index.owner
+    # A descriptor's owner is only the tensor that holds its memory, but a tensor's is itself.
+    is_alike = kinds.is_torch(owner) and owner.dtype is kinds.torch_tensors().TORCH_DTYPES[form.element.name]
+    if is_alike and (owner.data_ptr(), owner.shape, owner.stride()) == (index.address, form.shape, form.strides):
+        return owner  # type: ignore[no-any-return]
+    # torch has no negative strides and no read-only tensors, and nothing here writes.
     forwards = Operand.at(
-        index.address + form.low, form.shape, tuple(map(abs, form.strides)), form.element, form.device, index.owner
+        index.address + form.low, form.shape, tuple(map(abs, form.strides)), form.element, form.device, owner
     )
     tensor = to_torch(forwards)
     if form.low:

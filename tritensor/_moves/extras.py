@@ -118,7 +118,7 @@ BIAS = Term("bias", "plus")
 SAMPLES = PerSample("samples", "choose", ("bool",))
 LENGTHS = PerSample("lengths", "shift", ("int", "uint"))
 STARTS = PerSample("starts", "shift", ("int", "uint"), has_columns=True)
-INDEX = PerSample("index", "shift", ("int",))
+INDEX = PerSample("index", "pick", ("int",))
 WEIGHTS = PerSample("weights", "times", ("float",))
 FILL = Fill("fill", "fill")
 EXTRAS: dict[str, Extra] = {

@@ -147,7 +147,9 @@ class Join(Rule):
             end = target.shape[dim] if is_last else sum(spans[parts][-1])
             gaps = self.gaps and (self.gaps[first:] if is_last else (*self.gaps[parts], 0))
             if end > start:
-                steps.append(Step(Join(self.dims, self.stacks, gaps), parts, views.narrow(target, dim, start, end - start)))
+                steps.append(
+                    Step(Join(self.dims, self.stacks, gaps), parts, views.narrow(target, dim, start, end - start))
+                )
             start = end
         return steps
 

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 from tritensor._arrays.operand import Operand
 from tritensor._executor import Executor
 from tritensor._layout import views
+from tritensor._layout.formats import packed_strides
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves.extras import Extras, check_leads
 from tritensor._moves.move import Box, Reduction, Rule
@@ -62,13 +63,13 @@ class SumRows(Reduction):
     def region(self, x: Form, extras: Extras, target: Form) -> Region:
         """It walks the result. Each entry on a row's chain shifts the source, and the track of the weights."""
         (dim,), shape, index, weights = self.dims, self.shape([x.shape]), extras["index"], extras.get("weights")
-        for name, form in extras.items():
-            check_leads(name, form.shape, x.shape)
-        table = Chains.of(index.shape, self.size).table(x.device)
-        followed = [table, *([weights] if weights else [])]
+        chains, batch = Chains.of(index, self.size), index.shape[:-1]
+        table = chains.table
+        table_strides = packed_strides((*batch, chains.length), reversed(range(len(batch) + 1)))
+        followed = {table: table_strides} | ({weights: weights.strides} if weights else {})
         strides = [
             _replaced(x.strides, dim, 0),
-            *[form.strides[:-1] + (0,) * -dim for form in followed],
+            *[each[:-1] + (0,) * -dim for each in followed.values()],
             _replaced((0,) * len(shape), dim, 1),
         ]
         read, *tracks = [views.expand(Layout(shape, each), target.shape) for each in strides]
@@ -78,6 +79,8 @@ class SumRows(Reduction):
         return _shifting(walk, Sum(work, table.element, weights and weights.element), x, dim, steps)
 
     def run(self, executor: Executor, plan: Plan, x: Operand, extras: Sequence[Any], target: Operand) -> None:
+        for name, extra in zip(("index", "weights"), extras, strict=False):
+            check_leads(name, extra.form.shape, x.form.shape)
         executor.sum_rows(plan, self.size, x, target, *extras)
 
 
@@ -96,7 +99,6 @@ class DotRows(Reduction):
         """It walks `x` beside `scale`, and the result is a track."""
         dim, scale, index = self.dims[0], extras["scale"], extras["index"]
         shape, within_a_row = _replaced(x.shape, dim, self.count), (0,) * (-1 - dim)
-        check_leads("index", index.shape, shape)
         read, beside = Layout(shape, _replaced(x.strides, dim, 0)), scale.layout
         # A walk skips an axis on which nothing moves, but each step of one counts in a sum.
         repeats = tuple([int(a == b == 0) for a, b in zip(read.strides, beside.strides, strict=True)])
@@ -106,7 +108,10 @@ class DotRows(Reduction):
         return _shifting(walk, task, x, dim, (0, 0, 0))
 
     def run(self, executor: Executor, plan: Plan, x: Operand, extras: Sequence[Any], target: Operand) -> None:
-        executor.dot_rows(plan, x, target, *extras)
+        beside, index = extras
+        check_leads("index", index.form.shape, target.form.shape)
+        check_leads("scale", beside.form.shape, _replaced(x.form.shape, self.dims[0], self.count))
+        executor.dot_rows(plan, x, target, beside, index)
 
 
 def _one_row(source: Layout, dim: int) -> Window:

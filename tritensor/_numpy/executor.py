@@ -31,7 +31,7 @@ class NumpyExecutor(Executor):
         if only_assigns:
             for each in regions:
                 view_at(target, each.target)[...] = view_at(arrays[each.region.source].address, each.source)
-        elif regions[0].region.moves_rows and regions[0].task.outside == "zero" and not regions[0].task.fill:
+        elif regions[0].region.moves_rows:
             rows.take_rows(regions[0], arrays[0].address, target, extras)
         elif isinstance(regions[0].region.task, Copy):
             copying.run_moves(job for each in regions for job in _jobs(each, arrays, extras))

@@ -1,19 +1,17 @@
 """The inverse of an index, as a table of chains: for each row, the entries that name it, in their order.
 
-The table has a link for each entry, and then one for each row, which starts its chain. A link is the next entry, or -1.
-For the index `[2, 0, 2]` and 3 rows, that is `[2, -1, -1]` and then `[1, -1, 0]`. A kernel loads an entry's link
-together with its values, so a row with k entries takes k + 1 trips to memory.
+The table has a link for each entry, and then one for each row, which starts its chain. A link is twice the next entry,
+plus 1 if that is the last, or -1 for none. For the index `[2, 0, 2]` and 3 rows, the entries have `[5, -1, -1]` and the
+rows `[3, -1, 0]`. A kernel loads an entry's link together with its values, so k entries take k + 1 trips to memory.
 
-Where rows far outnumber entries, neighbouring rows share a chain, so that the table grows only with the entries. The
-low bits of a link then tell which of those rows its entry names.
+Where rows far outnumber entries, neighbouring rows share a chain, so that the table grows only with the entries. A link
+then has further low bits, which tell which of those rows its entry names.
 """
 
 from math import prod
 from typing import NamedTuple
 
 from tritensor._caches import cached
-from tritensor._layout.formats import packed_strides
-from tritensor._layout.layout import Ints
 from tritensor._plan.elements import ELEMENTS, Element
 from tritensor._plan.forms import Form
 from tritensor._plan.regions import Plan, plan_of
@@ -24,42 +22,35 @@ _MOST_CHAINS_AN_ENTRY = 16
 
 
 class Chains(NamedTuple):
-    """The shape of a table. Under `vmap` there is one for each index in a batch."""
+    """The shape of a table, and how it is made. Under `vmap` it holds one such table for each index in a batch."""
 
-    batch: Ints
+    count: int  # type: ignore[assignment]  # of entries, in the whole batch
     entries: int
     rows: int
     shared_bits: int  # 2**shared_bits rows share a chain
+    length: int  # of each index's table
+    table: Form
+    keys: Form  # the index, sorted
+    order: Form  # the entry that each key came from
 
     @classmethod
-    def of(cls, index: Ints, rows: int) -> "Chains":
-        """For an index of that shape."""
-        return cls(index[:-1], index[-1], rows, (rows // (_MOST_CHAINS_AN_ENTRY * max(index[-1], 1))).bit_length())
-
-    @property
-    def length(self) -> int:
-        return self.entries + (self.rows - 1) // (1 << self.shared_bits) + 1
-
-    @property
-    def element(self) -> Element:
-        """Of a link, and of a sorted index. No link is as large as both of these counts."""
-        return ELEMENTS["int32" if self.entries + self.rows < 2**31 else "int64"]
-
-    def table(self, device: str) -> Form:
-        shape = *self.batch, self.length
-        return Form(shape, packed_strides(shape, reversed(range(len(shape)))), self.element, device)
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        """The entries of the whole batch."""
-        return prod(self.batch) * self.entries
+    def of(cls, index: Form, rows: int) -> "Chains":
+        *batch, entries = index.shape
+        shared_bits = (rows // (_MOST_CHAINS_AN_ENTRY * max(entries, 1))).bit_length()
+        length, tables = entries + (rows - 1) // (1 << shared_bits) + 1, prod(batch)
+        # No link is as large as twice these counts.
+        link, count = ELEMENTS["int32" if entries + rows < 2**30 else "int64"], tables * entries
+        table = Form((tables * length,), (1,), link, index.device)
+        keys, order = Form((count,), (1,), link, index.device), Form((count,), (1,), ELEMENTS["int64"], index.device)
+        return cls(count, entries, rows, shared_bits, length, table, keys, order)
 
     def linking(self) -> Plan:
-        """It reads the sorted index and its order. One plan serves all counts up to a power of two."""
-        return _linking((self.count - 1).bit_length(), self.element)
+        """It reads the keys and their order. One plan serves all counts up to a power of two."""
+        return _linking((self.count - 1).bit_length(), self.table.element, self.table.device)
 
 
 @cached
-def _linking(bits: int, element: Element) -> Plan:
+def _linking(bits: int, element: Element, device: str) -> Plan:
+    """A plan keeps its launches, and those belong to one device."""
     keys, order = Side(element, 0, 0), Side(ELEMENTS["int64"], 0, 0)
     return plan_of(Link(element), Walk((Axis(1 << bits, 1, 1),), keys, order))

@@ -21,6 +21,10 @@ class Element:
         return ELEMENTS[self.name]
 
     @property
+    def has_lazy_bits(self) -> bool:
+        return self.conj or self.neg
+
+    @property
     def has_nan(self) -> bool:
         return self.kind in ("float", "complex")
 

@@ -11,7 +11,7 @@ from tritensor._layout.layout import Ints
 from tritensor._plan.elements import WORDS
 from tritensor._plan.forms import Form
 from tritensor._plan.formulas import gcd
-from tritensor._plan.tasks import Copy, Sum, Task, Writing, traffic
+from tritensor._plan.tasks import Copy, Dot, Sum, Task, Writing, traffic
 from tritensor._plan.walk import Axis, Side, Walk
 
 # What a track of indices is a track of.
@@ -63,7 +63,7 @@ class Region(NamedTuple):
     @property
     def moves_rows(self) -> bool:
         """Whether its values pick whole rows, each of which is all inside the source or all outside."""
-        return len(self.shifts) == 1 and self.windows[0].size == 1
+        return self.task.picks if isinstance(self.task, Copy) else bool(self.shifts)
 
     @property
     def reach(self) -> int:
@@ -73,6 +73,9 @@ class Region(NamedTuple):
         for place, window in enumerate(self.windows):
             steps = self.shifts[place].tracks if self.shifts else (1,)
             reach = max(reach + (window.extent + window.size) * max(map(abs, steps)), abs(window.step))
+        if isinstance(self.task, Sum | Dot):
+            # A copy shifts its source in 64 bits. These do it in a loop, where that would cost too much.
+            reach += self.windows[0].extent * abs(self.windows[0].step)
         return reach
 
     @property

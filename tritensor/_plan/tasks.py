@@ -21,8 +21,8 @@ TOTALS = 5
 
 
 # What a copy does with an extra. It multiplies by a term or adds one, chooses the samples that it copies, shifts each
-# sample's windows, or fills what lies outside them.
-Use = Literal["times", "plus", "choose", "shift", "fill"]
+# sample's windows, picks a row for each, or fills what lies outside them.
+Use = Literal["times", "plus", "choose", "shift", "pick", "fill"]
 # What becomes of the items outside a region's windows. They are left to a twin, or become the fill before the terms, or
 # zero after them. A region that has a fill and no window is all outside. With "mirror", an item that is shifted past
 # the source's end is not shifted, but reflected in that end; see `scheduling.py`.
@@ -71,7 +71,7 @@ class Copy:
 
     @cached_property
     def shifts(self) -> Argument | None:
-        return self._first("shift")
+        return self._first("shift") or self._first("pick")
 
     @cached_property
     def fill(self) -> Argument | None:
@@ -85,6 +85,11 @@ class Copy:
     def sample_tracks(self) -> Ints:
         """Those of the values that it reads for each sample."""
         return tuple(each.track for each in (self.choices, self.shifts) if each)
+
+    @property
+    def picks(self) -> bool:
+        """Whether its one window is a row, which is the one that its value names or else outside."""
+        return self.shifts is not None and self.shifts.use == "pick"
 
     @property
     def has_samples(self) -> bool:
@@ -230,7 +235,7 @@ def moves_words(walk: Walk, task: Task) -> bool:
         element = walk.target.element
         same_bits = walk.source.element is element and not task.work
         # Under a lazy bit, the zero of a float is not zero bits.
-        unfilled = task.outside in ("kept", "mirror") or (task.outside == "zero" and not (element.neg or element.conj))
+        unfilled = task.outside in ("kept", "mirror") or (task.outside == "zero" and not element.has_lazy_bits)
         return same_bits and unfilled and not any(walk.axes[0].tracks)
     return task.packed if isinstance(task, Equal) else isinstance(task, Swap)
 

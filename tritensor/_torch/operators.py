@@ -19,6 +19,7 @@ from tritensor._layout.layout import Layout
 from tritensor._moves import in_memory
 from tritensor._moves.extras import EXTRAS, NO_EXTRAS, Extras
 from tritensor._moves.move import Move, Rule
+from tritensor._moves.row_rules import TakeRows
 from tritensor._moves.watching import Call, notify, watchers
 from tritensor._plan.forms import VECTOR_BYTES, Form
 
@@ -62,6 +63,9 @@ class Arguments(NamedTuple):
         """The inverse of `apply`."""
         sources = self.sources if isinstance(self.sources, list | tuple) else [self.sources]
         rule = Rule.named[self.rule].from_numbers(iter(self.numbers), self.counts)
+        if isinstance(rule, TakeRows):
+            # So that a trace serves an index of any length.
+            rule = TakeRows(rule.dims, self.extras["index"].shape[-1])
         shape = rule.shape([tuple(source.shape) for source in sources]) if self.shape is None else tuple(self.shape)
         order = None if self.order is None else tuple(self.order)
         return Move(rule, shape, as_element(self.dtype), order, self.terms_follow_source), sources, self.extras
@@ -70,6 +74,8 @@ class Arguments(NamedTuple):
 def apply(move: Move, sources: Sequence[Tensor], extras: Extras = NO_EXTRAS, *, broadcasts: bool = False) -> Tensor:
     """Calls the operator. The move's shape counts only where it `broadcasts`."""
     numbers, counts = move.rule.numbers()
+    # Under `torch.jit.trace` a size is a tensor.
+    numbers = [int(number) if isinstance(number, Tensor) else number for number in numbers]
     arguments = (
         *(type(move.rule).__name__, numbers, counts, move.shape if broadcasts else None),
         *(TORCH_DTYPES[move.element.name], move.order, move.terms_follow_source),

@@ -20,10 +20,12 @@ from tritensor._triton.scheduling import Scheduled, scheduled
 from tritensor.kernels.lib.indices import Indexer
 from tritensor.kernels.regions import Group, Groups, Slot, regions
 from tritensor.kernels.samples import Batch, Bounds, PerSample, Shift
-from tritensor.kernels.schedule import MULTIPROCESSORS, Setting, rebuilt
+from tritensor.kernels.schedule import MULTIPROCESSORS, Setting, ceil_div, rebuilt
 
 # For the interpreter. On a card, `grids.fitted` sizes a reduction by its kernel's occupancy.
 _REDUCING_PROGRAMS = 16 * MULTIPROCESSORS
+# A program of `sum_rows` takes this many blocks, where that leaves enough programs to fill the card.
+_SUMMED_BLOCKS, _SUMMING_WAVE = 4, 6 * MULTIPROCESSORS
 _MOST_PROGRAMS = 2**31 - 1
 # A group has few slots or many, so that the number of regions seldom means another compilation.
 _FEW_SLOTS, _MANY_SLOTS = 4, 32
@@ -148,6 +150,8 @@ def _slot(each: Scheduled, writes: bool, most_blocks: int) -> Slot:
     if region.batch:
         # Twins give a sample the same programs, so that each program finds work in exactly one of them.
         programs = most_blocks * region.samples
+    elif isinstance(region.task, Sum):
+        programs = min(schedule.blocks, max(ceil_div(schedule.blocks, _SUMMED_BLOCKS), _SUMMING_WAVE))
     else:
         programs = schedule.blocks if writes else min(schedule.blocks, _REDUCING_PROGRAMS)
     per_sample = _per_sample(each, most_blocks) if region.windows or region.sample_tracks else ()
