@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, most important first, in under nine minutes, with no network and nothing installed.
+"""Everything that needs a GPU, most important first, in under ten minutes, with no network and nothing installed.
 
 OUT gets summary.txt and details.zip. Both are replaced every few seconds, so a run that is cut short keeps what it
 has. A step that fails or runs out of time does not stop the rest.
@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from benchmarks import wheels
 
-SECONDS = 520
+SECONDS = 570
 # The shares are sized for 16 cores and a GPU, and a rehearsal may have two cores.
 REHEARSAL_SECONDS = 3600
 # For an interrupted step to write what it has.
@@ -39,7 +39,10 @@ KERNEL_TESTS = (
     "test_every_task",
     "test_each_kind_of_column",
     "test_windows_that_move_and_overhang",
+    "test_samples.py",
+    "test_rows.py",
 )
+_SANITIZED = "tests/kernels", "tests/moves/test_rows.py"
 # What no stand-in for a GPU can show: the hardware's casts, huge grids and offsets, streams, graphs and threads.
 HARDWARE_TESTS = (
     "test_every_tie_of_a_narrow_float",
@@ -73,6 +76,7 @@ def steps(work: Path, rehearse: bool = False) -> list[Step]:
     """A rehearsal runs the same commands on the CPU, at small sizes, and then counts what a GPU would compile."""
     python = sys.executable, "-m"
     first, every = ("basic", "real"), ("cube_100_dim2",) if rehearse else ()
+    routing = ["combine_top2_backward" if rehearse else "routing"]
     device = f"--device={'cpu' if rehearse else 'cuda'}"
     models = [*python, "benchmarks.models", device, f"--json={work / 'models.json'}", *["--small"] * rehearse]
     sized = [*(every or ["basic"]), *(f"--size={size}MiB" for size in (1, 8, 64))]
@@ -95,16 +99,17 @@ def steps(work: Path, rehearse: bool = False) -> list[Step]:
     sanitizer = [] if rehearse else ["compute-sanitizer", "--error-exitcode=1"]
     no_sanitizer = "compute-sanitizer" if sanitizer and not shutil.which(sanitizer[0]) else ""
     todo = [
-        Step("compile", 25, [*python, "benchmarks.precompile", *first]),
-        Step("first", 50, bench("first", first, "copy", "torch")),
+        Step("compile", 20, [*python, "benchmarks.precompile", *first]),
+        Step("first", 45, bench("first", first, "copy", "torch")),
         Step("tests", 100, [*tests("tests", KERNEL_TESTS + HARDWARE_TESTS), "tests", workers]),
-        Step("sanitizer", 40, [*sanitizer, *tests("sanitizer", KERNEL_TESTS), "tests/kernels"], no_sanitizer),
+        Step("sanitizer", 35, [*sanitizer, *tests("sanitizer", KERNEL_TESTS), *_SANITIZED], no_sanitizer),
         Step("compile-all", 45, [*python, "benchmarks.precompile", "--every-setting", *every]),
         Step("tune", 60, [*python, "tritensor", "tune", *every], "GPU" if rehearse else ""),
-        Step("tuned", 60, bench("tuned", every)),
-        Step("models", 70, models, "" if find_spec("torchvision") else "torchvision"),
-        Step("sizes", 15, bench("sizes", sized, "copy", "torch")),
-        Step("inductor", 55, bench("inductor", every or first, "copy", "compile")),
+        Step("tuned", 55, bench("tuned", every)),
+        Step("routing", 50, bench("routing", routing, "copy", "torch", "compile")),
+        Step("models", 120, models, "" if find_spec("torchvision") else "torchvision"),
+        Step("sizes", 10, bench("sizes", sized, "copy", "torch")),
+        Step("inductor", 30, bench("inductor", every or first, "copy", "compile")),
     ]
     return [*todo, Step("variants", 100, [*python, "benchmarks.variants", str(work)])] if rehearse else todo
 

@@ -11,10 +11,24 @@ import tritensor as tt
 from tritensor._layout.layout import Ints
 from tritensor.perf.arrays import Strided
 
-Op = Literal["copy", "flip_", "cat", "stack", "roll", "crop", "equal", "unequal", "compare", "fingerprint"]
+Op = Literal[
+    "copy",
+    "flip_",
+    "cat",
+    "stack",
+    "roll",
+    "crop",
+    "take_rows",
+    "sum_rows",
+    "equal",
+    "unequal",
+    "compare",
+    "fingerprint",
+]
 
 JOINS = ("cat", "stack")
-MOVES = ("copy", *JOINS, "roll", "crop")  # the ops that write a result
+BY_INDEX = ("take_rows", "sum_rows")  # their cases are in `by_index.py`
+MOVES = ("copy", *JOINS, "roll", "crop", *BY_INDEX)  # the ops that write a result
 TOLERANCES = {"rtol": 1e-5, "atol": 0.0}
 _SHORT_DIM = 16
 
@@ -40,6 +54,7 @@ class Case:
     shifts: Ints = ()
     axes: tuple[Ints, ...] = ()  # for each shift, the dims that count as its axis
     starts: tuple[int | None, ...] = ()  # of a crop; all None where each sample has its own
+    backward: tuple[str, ...] = ()  # if any, it makes the gradients of these arguments, and no result
 
     @property
     def shape(self) -> Ints:
@@ -52,6 +67,10 @@ class Case:
     @property
     def out_dtype(self) -> str:
         return self.result.dtype
+
+    @property
+    def gradient_dtypes(self) -> list[str]:
+        return [self.inputs[0 if name == "x" else 1].dtype for name in self.backward]
 
     @property
     def window(self) -> Ints:
@@ -166,6 +185,7 @@ class Case:
                 return TritensorCall(tt.compare, (x, other), TOLERANCES)
             case "fingerprint":
                 return TritensorCall(tt.fingerprint, (x,), {})
+        raise ValueError(f"op {self.op!r} needs a case with an index")
 
     def dry_call(self) -> TritensorCall:
         """The inputs and `out` are at made-up addresses, so it is only for executors that move no data."""

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tritensor._layout.layout import Ints
-from tritensor.perf.cases import Case
+from tritensor.perf.by_index import RowsCase
+from tritensor.perf.cases import BY_INDEX, Case
 
 
 def prepared(case: Case, options: dict[str, Any]) -> dict[str, Any]:
@@ -22,6 +23,11 @@ def prepared(case: Case, options: dict[str, Any]) -> dict[str, Any]:
         options |= {"batch": np.arange(case.shape[0]), "steps": np.arange(case.shape[case.flips[0]])}
     if "starts" in options:
         options["starts"] = options["starts"].tolist()
+    if isinstance(case, RowsCase) and case.index.dropped:
+        # Eager ops have no index that names no row. A gather reads row 0 and clears it, and a sum has a spare row.
+        index = options["index"]
+        options |= {"index": index.clip(0), "dropped": np.flatnonzero(index < 0)}
+        options["spared"] = np.where(index < 0, case.index.rows, index)
     return options
 
 
@@ -29,7 +35,11 @@ def chain(case: Case, library: Any, inputs: Sequence[Any], options: dict[str, An
     """The values of the result as its memory holds them, before the cast and the last restride."""
     inputs = [flipped(library, x, array.flips) for x, array in zip(inputs, case.inputs, strict=True)]
     y = inputs[0]
-    if case.op in ("cat", "stack"):
+    if case.op == "take_rows":
+        y = _weighted(_taken(y, options), inputs[1:])
+    elif isinstance(case, RowsCase):
+        y = _summed(case, library, _weighted(y, inputs[1:]), options)
+    elif case.op in ("cat", "stack"):
         y = (library.concatenate if case.op == "cat" else library.stack)(inputs, case.dim)
     elif case.op == "roll":
         y = _rolled(library, y, case.shifts, case.axes)
@@ -54,9 +64,25 @@ def chain(case: Case, library: Any, inputs: Sequence[Any], options: dict[str, An
     return flipped(library, y, case.result.flips)
 
 
+def gradients(case: Case, library: Any, inputs: Sequence[Any], gradient: Any, options: dict[str, Any]) -> list[Any]:
+    """The ops of autograd's backward, before the casts. One gather serves both gradients of a sum."""
+    assert isinstance(case, RowsCase)
+    x, weights = flipped(library, inputs[0], case.inputs[0].flips), inputs[1:]
+    gradient, found = flipped(library, gradient, case.result.flips), []
+    if case.op == "sum_rows":
+        gradient = _taken(gradient, options)
+    if "x" in case.backward:
+        weighted = _weighted(gradient, weights)
+        found.append(weighted if case.op == "sum_rows" else _summed(case, library, weighted, options))
+    if "weights" in case.backward:
+        products = gradient * (x if case.op == "sum_rows" else _taken(x, options))
+        found.append(products.reshape(len(products), -1).sum(1))
+    return found
+
+
 def allocates(case: Case) -> bool:
     """Whether the chain surely gives new memory, and no view of its input."""
-    return case.is_fused or case.op in ("cat", "stack", "roll") or None in case.starts or _pads(case)
+    return case.is_fused or case.op in ("cat", "stack", "roll", *BY_INDEX) or None in case.starts or _pads(case)
 
 
 def flipped(library: Any, x: Any, dims: Ints) -> Any:
@@ -86,11 +112,38 @@ def _cropped(library: Any, x: Any, starts: Sequence[Any], window: Ints) -> Any:
     inside = x[(..., *(slice(max(start, 0), max(start + size, 0)) for start, size in zip(starts, window, strict=True)))]
     if _is_inside(x.shape, starts, window):
         return inside
-    shape = (*x.shape[: -len(window)], *window)
-    padded = x.new_zeros(shape) if hasattr(x, "new_zeros") else library.zeros(shape, x.dtype)
+    padded = _zeros(library, x, (*x.shape[: -len(window)], *window))
     places = (slice(max(-starts[k], 0), max(-starts[k], 0) + inside.shape[k]) for k in range(-len(window), 0))
     padded[(..., *places)] = inside
     return padded
+
+
+def _taken(x: Any, options: dict[str, Any]) -> Any:
+    y = x.index_select(0, options["index"]) if hasattr(x, "index_select") else x.take(options["index"], 0)
+    if "dropped" in options:
+        y[options["dropped"]] = 0
+    return y
+
+
+def _weighted(x: Any, weights: Sequence[Any]) -> Any:
+    return x * weights[0].reshape(-1, *[1] * (x.ndim - 1)) if weights else x
+
+
+def _summed(case: RowsCase, library: Any, x: Any, options: dict[str, Any]) -> Any:
+    """Where no row is named twice, its user would assign and not add."""
+    index, rows = options.get("spared", options["index"]), case.index.rows
+    total = _zeros(library, x, (rows + ("spared" in options), *x.shape[1:]))
+    if not case.index.may_repeat:
+        total[index] = x
+    elif hasattr(total, "index_add_"):
+        total.index_add_(0, index, x)
+    else:
+        library.add.at(total, index, x)
+    return total[:rows]
+
+
+def _zeros(library: Any, like: Any, shape: Ints) -> Any:
+    return like.new_zeros(shape) if hasattr(like, "new_zeros") else library.zeros(shape, like.dtype)
 
 
 def _reversed_by_lengths(case: Case, library: Any, x: Any, options: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ from subprocess import CalledProcessError
 from typing import TYPE_CHECKING
 
 import tritensor as tt
+from tritensor._inspection import report_on
 from tritensor.perf.schema import Workload
 from tritensor.perf.sweeping import Record, describe_failure
 
@@ -25,7 +26,7 @@ def explain_workload(workload: Workload, target: str | None) -> Record:
         return record | {"error": f"it moves {case.traffic:,} bytes, and the limit is {MOST_TRAFFIC // 2**40} TiB"}
     try:
         function, arguments, options = case.dry_call()
-        report = tt.explain(function, *arguments, target=target, **options)
+        report = report_on(function, arguments, options, target)
         launches = [_figures(launch) for launch in report.launches]
         return record | {"target": report.target, "launches": launches, "report": str(report)}
     except Exception as error:

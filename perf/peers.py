@@ -6,6 +6,7 @@ from typing import Any
 
 import tritensor as tt
 from tritensor._arrays.devices import before_read_back
+from tritensor._arrays.dtypes import numpy_dtype
 from tritensor._optional import require
 from tritensor.perf import eager
 from tritensor.perf.cases import MOVES, TOLERANCES, Case
@@ -62,6 +63,9 @@ def _array_function(case: Case, library: Any) -> Function:
     allocates = eager.allocates(case)
 
     def function(inputs: list[Any], other: Any, options: dict[str, Any]) -> Any:
+        if case.backward:
+            found = zip(eager.gradients(case, library, inputs, other, options), case.gradient_dtypes, strict=True)
+            return [each.astype(numpy_dtype(name), copy=False) for each, name in found]
         y = eager.chain(case, library, inputs, options)
         if case.op == "compare":
             return library.allclose(y, other, **TOLERANCES)
@@ -87,6 +91,9 @@ def _torch_function(case: Case, torch: Any, peer: str) -> Function:
     allocates = eager.allocates(case) or bool(case.flips or case.inputs[0].flips)
 
     def function(inputs: list[Any], other: Any, options: dict[str, Any]) -> Any:
+        if case.backward:
+            found = zip(eager.gradients(case, torch, inputs, other, options), case.gradient_dtypes, strict=True)
+            return [each.to(getattr(torch, name)) for each, name in found]
         y = eager.chain(case, torch, inputs, options)
         if case.op == "fingerprint":
             return torch.hash_tensor(y)

@@ -14,6 +14,7 @@ from pydantic import (
     Discriminator,
     Field,
     StrictBool,
+    StrictFloat,
     StrictInt,
     Tag,
     model_validator,
@@ -26,7 +27,8 @@ from tritensor._layout.layout import INT64_MAX, MAX_RANK, Ints, Layout, check_sh
 from tritensor._layout.overlap import overlaps_itself
 from tritensor._plan.elements import ELEMENTS, check_cast, promote
 from tritensor.perf.arrays import Strided, layout_after
-from tritensor.perf.cases import JOINS, MOVES, Case, Op
+from tritensor.perf.by_index import Index, Pattern, RowsCase, weights_for
+from tritensor.perf.cases import BY_INDEX, JOINS, MOVES, Case, Op
 
 MOST_INPUTS = 10_000
 
@@ -39,6 +41,9 @@ _APPLIES_TO = {
     **dict.fromkeys(["out_strides", "out_offset"], (*MOVES, "equal", "unequal", "compare")),
     "flip": ("copy", "flip_", "crop"),
     "lengths": ("copy",),
+    **dict.fromkeys(
+        ["rows", "index", "index_dtype", "experts", "sequences", "dropped", "weights", "backward"], BY_INDEX
+    ),
 }
 
 
@@ -142,6 +147,14 @@ class Workload(_Array):
     dims: Annotated[list[IntList], Field(max_length=MAX_RANK), BeforeValidator(_as_list)] | None = None
     starts: Starts | None = None
     size: Shape | None = None
+    rows: Size | None = None
+    index: Pattern | None = None
+    index_dtype: Annotated[Literal["int32", "int64"], BeforeValidator(_dtype_name)] | None = None
+    experts: Size | None = None
+    sequences: Size | None = None
+    dropped: Annotated[StrictFloat, Field(ge=0, lt=1)] | None = None
+    weights: Dtype | None = None
+    backward: Annotated[list[Literal["x", "weights"]], Field(max_length=2)] | None = None
 
     # These say where a workload came from, and change nothing that is run.
     pattern_from: str = ""
@@ -166,12 +179,20 @@ class Workload(_Array):
         """The same layouts, with every array of this dtype."""
         name = as_element(dtype).name
         inputs = self.inputs and [each.model_copy(update={"dtype": name}) for each in self.inputs]
-        return self.model_copy(update={"dtype": name, "out_dtype": name, "inputs": inputs})
+        weights = self.weights and name
+        return self.model_copy(update={"dtype": name, "out_dtype": name, "inputs": inputs, "weights": weights})
+
+    def takes(self, dtype: Any) -> bool:
+        """Rows are weighted and summed only as real floats."""
+        computes = self.op == "sum_rows" or self.weights or self.backward
+        return not computes or as_element(dtype).kind == "float"
 
     def case(self) -> Case:
         if self.op in JOINS:
             return self._join()
         source = self._strided(self.dtype)
+        if self.op in BY_INDEX:
+            return self._by_index(source)
         shape, starts = self._window(source.shape) if self.op == "crop" else (source.shape, ())
         flips = _dims("flip", self.flip or (), shape)
         if self.op == "flip_" and self.flip is not None:
@@ -193,6 +214,8 @@ class Workload(_Array):
         """Its layout, and the format to ask for, or None where the call is given `out`."""
         with _blaming("out_format"):
             check_shape(shape)
+            if self.op in BY_INDEX and self.out_format != formats.CONTIGUOUS:
+                raise ValueError(f"a new result of {self.op!r} is contiguous; for another layout, give out_strides")
             if self.out_strides is not None:
                 if self.out_format != formats.CONTIGUOUS:
                     raise ValueError("`out_strides` already fixes the layout; leave this field out")
@@ -206,7 +229,8 @@ class Workload(_Array):
             else:
                 strides = formats.preserved_strides(shape, source.strides)
         result = Strided.of(self.out_dtype, _layout(shape, strides, self.out_offset, "out_"))
-        if self.out_strides is not None and overlaps_itself(shape, strides) is not False:
+        # A gradient is only read, so it may be a broadcast.
+        if self.out_strides is not None and not self.backward and overlaps_itself(shape, strides) is not False:
             raise FieldError("out_strides", f"with shape {shape}, two elements may share one place")
         return result, self.out_format if self.out_strides is None and self.out_offset is None else None
 
@@ -234,6 +258,37 @@ class Workload(_Array):
         shape = (*before, sum(count * (1 if stacked else part.shape[dim]) for part, count in parts), *after)
         inputs = [array for part, count in parts for array in [part] * count]
         return Case(self.op, tuple(inputs), *self._result(shape, first), dim=dim)
+
+    def _by_index(self, x: Strided) -> RowsCase:
+        if not x.shape:
+            raise FieldError("shape", "a 0-d array has no rows")
+        rows = self._required("rows")
+        index = self._index(rows, x.shape[0]) if self.op == "take_rows" else self._index(x.shape[0], rows)
+        backward = tuple(name for name in ("x", "weights") if name in (self.backward or ()))
+        if "weights" in backward and not self.weights:
+            raise FieldError("backward", "there are no `weights` to have a gradient; give their dtype")
+        with _blaming("rows"):
+            check_shape(shape := (rows, *x.shape[1:]))
+        inputs = x, *weights_for(index, self.weights)
+        return RowsCase(self.op, inputs, *self._result(shape, x), backward=backward, index=index)
+
+    def _index(self, entries: int, rows: int) -> Index:
+        pattern, groups = self.index or "random", 1
+        for field, needed_by in ("experts", "routed"), ("sequences", "padded"):
+            if (getattr(self, field) is None) == (pattern == needed_by):
+                raise FieldError(field, f'it and "index": "{needed_by}" go together; give both or neither')
+            groups = getattr(self, field) or groups
+        index = Index(entries, rows, self.index_dtype or "int64", pattern, groups, self.dropped or 0)
+        counts = f"the index has {entries:,} entries for {rows:,} rows"
+        if pattern == "routed" and entries % rows:
+            raise FieldError("rows", f"{counts}, but every token must have the same number of slots")
+        if pattern == "routed" and entries // rows > groups:
+            raise FieldError("experts", f"{counts}, so each token needs {entries // rows:,} of them")
+        if entries > rows and not index.may_repeat:
+            raise FieldError("index", f"{counts}, but {pattern!r} names no row twice")
+        if index.dtype == "int32" and rows > 2**31:
+            raise FieldError("index_dtype", f"int32 cannot name {rows:,} rows")
+        return index
 
     def _window(self, shape: Ints) -> tuple[Ints, tuple[int | None, ...]]:
         """The shape of a crop, and its starts."""
@@ -273,6 +328,9 @@ class Workload(_Array):
             raise FieldError("lengths", "it needs one flipped dim, which is not 0, and no `samples`")
 
     def _check_dtypes(self, case: Case) -> None:
+        for field in ("weights", "dtype", "out_dtype"):
+            if (dtype := getattr(self, field)) and not self.takes(dtype):
+                raise FieldError(field, f"rows are weighted, summed and differentiated as real floats, not as {dtype}")
         with _blaming("out_dtype"):
             if self.op in ("flip_", "fingerprint") and self.dtype != self.out_dtype:
                 raise ValueError(f"op {self.op!r} casts nothing; leave this field out")

@@ -73,12 +73,15 @@ def runs_of(
             raise ValueError(f"size {Decimal(size):.4g} is not between 1 byte and 1 EiB")
     runs = []
     for workload in workloads:
-        for variant in [workload.with_dtype(dtype) for dtype in dtypes] or [workload]:
+        variants = [workload.with_dtype(dtype) for dtype in dtypes if workload.takes(dtype)]
+        for variant in variants if dtypes else [workload]:
             case, most = variant.case(), machine.most_traffic
             cases = [case.resized(size) for size in sizes] or [
                 case.resized(most) if most and case.traffic > most else case
             ]
             runs += [(variant, each) for each in dict.fromkeys(cases)]
+    if workloads and not runs:
+        raise ValueError("these workloads weight or sum rows, which takes real floats; choose such a dtype")
     return runs
 
 

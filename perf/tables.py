@@ -95,7 +95,7 @@ def tuning_table(records: list[Record]) -> Table:
         numbers = (_number(record[key], spec) for key, spec in columns)
         table.add_row(Text(record["name"]), pattern + " *" * bool(record["lost_to_torch"]), *numbers)
     if any(record["lost_to_torch"] for record in records):
-        table.caption = "*: torch was faster on every workload of this pattern, so tt.accelerate leaves it with torch."
+        table.caption = "*: torch was faster on every workload of this pattern, so tt.accelerate(race=False) leaves it."
     return table
 
 
@@ -106,7 +106,9 @@ def workload_table(workloads: list[Workload]) -> Table:
         for workload in members:
             case = workload.case()
             result = f"{'x'.join(map(str, case.shape))} {case.out_dtype}"
-            table.add_row(Text(workload.name), case.op, result, decimal(case.traffic))
+            table.add_row(
+                Text(workload.name), f"{case.op} backward" if case.backward else case.op, result, decimal(case.traffic)
+            )
         table.add_section()
     return table
 

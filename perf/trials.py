@@ -15,17 +15,20 @@ from tritensor._optional import installed, require
 from tritensor._plan.elements import ELEMENTS
 from tritensor.perf import eager
 from tritensor.perf.arrays import Strided
-from tritensor.perf.cases import MOVES, Case
+from tritensor.perf.cases import BY_INDEX, MOVES, Case
 from tritensor.perf.clocks import Call
 
 # Whole numbers below this are in range for every dtype, so every library casts them alike.
 _VALUES = 100
+# Sums of products of these are exact in float32, so the order in which a library adds them does not matter.
+_SUMMED_VALUES = 8
 
 
 class Trial(ABC):
     """`expected` is the result, made without tritensor; in a comparison it is the other side.
 
-    `other` is what a call gets beside its inputs: that side, or an `out`. Every array here has forward strides.
+    `other` is what a call gets beside its inputs: that side, an `out`, or the gradient that a backward starts from.
+    Every array here has forward strides.
     """
 
     def __init__(self, case: Case, library: Any) -> None:
@@ -35,6 +38,19 @@ class Trial(ABC):
         self.inputs = list(map(self._view, buffers, case.inputs))
         # In float32, because torch cannot flip every dtype.
         values = [self._view(self._cast(buffers[k].real, "float32"), array) for k, array in enumerate(case.inputs)]
+        if case.backward:
+            self._prepare_backward(values)
+        else:
+            self._prepare_forward(values)
+
+    def _prepare_backward(self, values: list[Any]) -> None:
+        case, numbers = self.case, self._numbers(self.case.result.span)
+        self.other, wide = (self._view(self._cast(numbers, each), case.result) for each in (case.out_dtype, "float32"))
+        found = eager.gradients(case, self._library, values, wide, self.eager_options)
+        self.expected: Any = list(map(self._cast, found, case.gradient_dtypes))
+
+    def _prepare_forward(self, values: list[Any]) -> None:
+        case, library = self.case, self._library
         self._expected_buffer = self._empty(case.result)
         self.other = self.expected = self._view(self._expected_buffer, case.result)
         self.expected[...] = eager.chain(case, library, values, self.eager_options)
@@ -52,6 +68,9 @@ class Trial(ABC):
     def check(self) -> bool:
         """Whether tritensor gives the right result."""
         case = self.case
+        if case.backward:
+            gradients: Any = self.ours()()
+            return all(map(self._has_bits_of, gradients, self.expected))
         if case.op == "fingerprint":
             return self.ours()() == self._fingerprint
         if case.op == "unequal":
@@ -74,6 +93,12 @@ class Trial(ABC):
             function(*arguments, **options)
         return bool((self._bytes(found) == self._bytes(wanted)).all())
 
+    def _has_bits_of(self, found: Any, expected: Any) -> bool:
+        # An array that runs backwards is passed as a descriptor, and so is its gradient.
+        if isinstance(found, tt.Tensor):
+            found = found.numpy() if self._library is np else found.torch()
+        return found.shape == expected.shape and bool((self._bytes(found) == self._bytes(expected)).all())
+
     def _notices_a_difference(self) -> bool:
         last = tuple(size - 1 for size in self.case.shape)
         self._toggle(last)
@@ -92,6 +117,8 @@ class Trial(ABC):
     def _numbers(self, count: int) -> Any:
         """In a comparison, they survive a cast between the two dtypes, so that the two sides are equal."""
         case = self.case
+        if case.op in BY_INDEX:
+            return self._random(_SUMMED_VALUES, count)
         if case.op in MOVES or case.dtype == case.out_dtype:
             return self._random(_VALUES, count)
         return self._random(2 if "bool" in (case.dtype, case.out_dtype) else 8, count)

@@ -14,12 +14,13 @@ from pydantic import ValidationError
 
 from tritensor._files import TooLarge, read_at_most
 from tritensor.perf import random_layouts
+from tritensor.perf.cases import BY_INDEX
 from tritensor.perf.schema import FieldError, Workload
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MOST_FILE_BYTES = 8 * 2**20
 _LONGEST_MESSAGE = 600
-GROUPS = ("basic", "real", "small", "equal", "fused", "compare", "models")
+GROUPS = ("basic", "real", "small", "equal", "fused", "compare", "models", "routing")
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -46,7 +47,7 @@ def select(sources: Source | Iterable[Source] | None = None, *, group: str = "",
 
 
 def read_file(path: Path) -> list[Workload]:
-    """A JSON list of rows, or the same under {"version": 2, "workloads": [...]}."""
+    """A JSON list of rows, or the same under {"version": 3, "workloads": [...]}."""
     try:
         content = json.loads(read_at_most(path, MOST_FILE_BYTES), object_pairs_hook=_without_repeats)
     except OSError as error:
@@ -64,6 +65,11 @@ def read_file(path: Path) -> list[Workload]:
     if not isinstance(content, list):
         raise ValueError(f"{path} must hold a list of workloads; put [ and ] round them")
     return [_parse(row, f"{path}, row {place}") for place, row in enumerate(content, 1)]
+
+
+def version_for(rows: Iterable[Mapping[str, Any]]) -> int:
+    """For a recording. A file with no rows by index still opens in a tritensor that lacks them."""
+    return 3 if any(row["op"] in BY_INDEX for row in rows) else 2
 
 
 def _shortened(message: str) -> str:

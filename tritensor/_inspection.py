@@ -1,6 +1,6 @@
 """Seeing the Triton path with no GPU: `interpret` and `explain`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +60,13 @@ def explain(function: Callable[..., object], /, *args: object, target: str | Non
     if not any(function is known for known in _EXPLAINED):
         names = ", ".join(f"tt.{known.__name__}" for known in _EXPLAINED)
         raise TypeError(f"cannot explain {function!r}; pass one of {names}, then its arguments")
+    return report_on(function, args, kwargs, target)
+
+
+def report_on(
+    function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object], target: str | None
+) -> "Report":
+    """As `explain`, for any function that only makes tritensor's calls."""
     require("triton")
     from tritensor._triton import internals, report, targets
 

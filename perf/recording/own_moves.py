@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice, zip_longest
 
 from tritensor._executor import DryExecutor
 from tritensor._layout import views
-from tritensor._layout.formats import CONTIGUOUS, format_strides
+from tritensor._layout.formats import CONTIGUOUS
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves.crop import Crop
 from tritensor._moves.flip import Flip, FlipByLength
 from tritensor._moves.join import Join
 from tritensor._moves.roll import Roll
+from tritensor._moves.row_rules import DotRows, SumRows, TakeRows
 from tritensor._moves.watching import Call, watchers
 from tritensor._plan.forms import CPU, Form
 from tritensor._selection import executor_for
 from tritensor.perf.arrays import Strided
+from tritensor.perf.by_index import Index
 from tritensor.perf.cases import Case
-from tritensor.perf.recording.rows import case_of, strided
+from tritensor.perf.recording.rows import case_of, packed, rows_case_of, strided
 from tritensor.perf.recording.tally import OWN_CALL, Tally
 
 
@@ -54,8 +57,9 @@ def _case_of(call: Call) -> Case | None:
         case Flip() | FlipByLength():
             flips, source = tuple(sorted(from_the_front(rule.dims))), _strided(first, result.shape)
             if move.in_place:
-                packed = Strided(source.dtype, source.shape, format_strides(source.shape, CONTIGUOUS))
-                return Case("flip_", (source._replace(flips=()),), packed, CONTIGUOUS, flips)
+                return Case(
+                    "flip_", (source._replace(flips=()),), packed(source.dtype, source.shape), CONTIGUOUS, flips
+                )
             some, by_length = "samples" in extras, isinstance(rule, FlipByLength)
             return case_of("copy", [source], target, flips=flips, samples=some, lengths=by_length, **terms)
         case Roll():
@@ -69,7 +73,23 @@ def _case_of(call: Call) -> Case | None:
         case Join():
             (dim,) = from_the_front(rule.dims)
             return case_of("stack" if rule.stacks else "cat", _parts(rule, call, dim), target, dim=dim)
+        case TakeRows() | SumRows() | DotRows() if first.count:
+            return _by_index(rule, call)
     return None
+
+
+def _by_index(rule: TakeRows | SumRows | DotRows, call: Call) -> Case:
+    """The gradient of `x` is a call like any other. That of the weights is the same for a take as for a sum."""
+    x, result, entries = _strided(call.sources[0]), _strided(call.result), call.extras["index"]
+    if rule.dims[0] != -len(x.shape):
+        raise ValueError("no workload describes rows by index under vmap")
+    rows = result.shape[0] if isinstance(rule, SumRows) else x.shape[0]
+    index = Index(entries.shape[0], rows, entries.element.plain.name)
+    if isinstance(rule, DotRows):
+        forward = rows_case_of("take_rows", x, _strided(call.extras["scale"]), index, result.dtype)
+        return replace(forward, backward=("weights",))
+    weights = call.extras["weights"].element.name if "weights" in call.extras else None
+    return rows_case_of("sum_rows" if isinstance(rule, SumRows) else "take_rows", x, result, index, weights)
 
 
 def _parts(rule: Join, call: Call, dim: int) -> list[Strided]:

@@ -23,7 +23,7 @@ from tritensor.perf.recording.report import report
 from tritensor.perf.recording.rows import row_of
 from tritensor.perf.recording.tally import Entry, Tally
 from tritensor.perf.schema import Workload
-from tritensor.perf.workloads import FORMAT_VERSION, MOST_FILE_BYTES
+from tritensor.perf.workloads import MOST_FILE_BYTES, version_for
 
 DEFAULT_MIN_BYTES = 2**20
 # Imports ask programs such as `ldconfig` and `git` for facts, and those make no moves.
@@ -52,8 +52,9 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a workload file, with a row on each line."""
-        start, end = f'{{"version": {FORMAT_VERSION}, "workloads": [', "\n]}\n"
-        lines = [f"\n {json.dumps(row)}" for row in self.workloads]
+        rows = self.workloads
+        start, end = f'{{"version": {version_for(rows)}, "workloads": [', "\n]}\n"
+        lines = [f"\n {json.dumps(row)}" for row in rows]
         fitting = sum(size <= MOST_FILE_BYTES - len(start + end) for size in accumulate(len(x) + 1 for x in lines))
         write_atomically(Path(path), (start + ",".join(lines[:fitting]) + end).encode())
         if fitting < len(lines):

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from tritensor._layout import formats
 from tritensor.perf.arrays import Strided
+from tritensor.perf.by_index import RowsCase
 from tritensor.perf.cases import JOINS, Case
 from tritensor.perf.recording.tally import OWN_CALL, ByIndex, Line, Move, Source, Tally
 from tritensor.perf.tables import plain_table
@@ -49,7 +50,7 @@ def report(tally: Tally, gaps: Sequence[str]) -> Group:
 def _share_of(source: Source, line: Line) -> str:
     move = _main_move(line)
     if isinstance(move, ByIndex):
-        return _ROWS if move.replacement else _OTHER_BY_INDEX
+        return _ROWS if move.case else _OTHER_BY_INDEX
     if source.why_not is None or source.why_not == OWN_CALL:
         return source.why_not or _TAKEN
     return _DENSE if _is_dense(move) else f"would stay with torch: {source.why_not}"
@@ -105,6 +106,8 @@ def _layouts(case: Case) -> list[str]:
     what = f"{'x'.join(map(str, case.shape))} {dtypes}".strip()
     for name, values in (("flip", case.flips), ("shifts", case.shifts)):
         what += f", {name} {list(values)}" if values else ""
+    if isinstance(case, RowsCase):
+        what += f", from {_counted(source.shape[0], 'row')}" + ", for the gradient of its weights" * bool(case.backward)
     if case.op in JOINS:
         what += f", {len(case.inputs)} parts on dim {case.dim}"
         # The part that is not contiguous is the one to know about.

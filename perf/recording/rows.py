@@ -1,13 +1,17 @@
 """A move that was seen, as a case and as the row of a workload file that gives the same case."""
 
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tritensor._layout import formats, views
-from tritensor._layout.layout import Layout
+from tritensor._layout.layout import Ints, Layout
 from tritensor._plan.elements import ELEMENTS
 from tritensor.perf.arrays import Strided
+from tritensor.perf.by_index import Index, RowsCase, weights_for
 from tritensor.perf.cases import JOINS, Case, Op
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _VECTOR_BYTES = 16
 
@@ -16,6 +20,25 @@ def strided(dtype: str, layout: Layout) -> Strided:
     """Of the offset only its alignment is kept, so the batches cut from one large array are all one layout."""
     array = Strided.of(dtype, layout)
     return array._replace(offset=array.offset % (_VECTOR_BYTES // ELEMENTS[dtype].size))
+
+
+def strided_tensor(tensor: "Tensor", shape: Ints | None = None) -> Strided:
+    """A dtype that tritensor lacks is described by one of its size."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    layout = Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    dtype = name if name in ELEMENTS else f"uint{8 * tensor.itemsize}"
+    return strided(dtype, views.expand(layout, shape) if shape else layout)
+
+
+def packed(dtype: str, shape: Ints) -> Strided:
+    return Strided(dtype, shape, formats.format_strides(shape, formats.CONTIGUOUS))
+
+
+def rows_case_of(op: Op, x: Strided, result: Strided, index: Index, weights: str | None = None) -> RowsCase:
+    inputs = x, *weights_for(index, weights)
+    if result.offset or result.flips or not formats.is_contiguous(result.shape, result.strides):
+        return RowsCase(op, inputs, result, None, index=index)
+    return RowsCase(op, inputs, packed(result.dtype, result.shape), formats.CONTIGUOUS, index=index)
 
 
 def case_of(op: Op, inputs: list[Strided], result: Strided, **options: Any) -> Case:
@@ -40,6 +63,8 @@ def row_of(case: Case) -> dict[str, Any]:
         row |= {"shape": list(case.inputs[0].shape), **_layout(case.inputs[0])}
     row["out_dtype"] = case.out_dtype
     row |= {"out_format": case.out_format} if case.out_format else _layout(case.result, "out_")
+    if isinstance(case, RowsCase):
+        row |= _rows_by_index(case)
     if case.op == "roll":
         row |= {"shifts": list(case.shifts), "dims": [list(axis) if axis[1:] else axis[0] for axis in case.axes]}
     if case.op == "crop":
@@ -48,6 +73,21 @@ def row_of(case: Case) -> dict[str, Any]:
         row["flip"] = list(case.flips)
     row |= {name: True for name in ("samples", "lengths") if getattr(case, name)}
     return row | {name: list(dims) for name in ("scale", "bias") if (dims := getattr(case, name)) is not None}
+
+
+def _rows_by_index(case: RowsCase) -> dict[str, Any]:
+    index = case.index
+    fields = {
+        "rows": case.shape[0],
+        "index": index.pattern,
+        "index_dtype": index.dtype,
+        "experts": index.pattern == "routed" and index.groups,
+        "sequences": index.pattern == "padded" and index.groups,
+        "dropped": index.dropped,
+        "weights": case.weights and case.weights.dtype,
+        "backward": list(case.backward),
+    }
+    return {name: value for name, value in fields.items() if value}
 
 
 def _input(array: Strided, count: int) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class ByIndex(NamedTuple):
     traffic: int
     gathers: bool
     of_rows: bool  # whole rows, along dim 0
-    replacement: str | None  # the call of tritensor that makes the same move
+    case: Case | None  # the call of tritensor that makes the same move
 
 
 Move = Case | ByIndex
@@ -133,7 +133,7 @@ class Tally:
         entries: dict[tuple[Case, str | None], Entry] = {}
         for source, line in self.lines().items():
             for move, calls in line.layouts.items():
-                if isinstance(move, Case):
-                    entry = entries.setdefault((move, source.why_not), Entry(move, source.why_not))
+                if case := move if isinstance(move, Case) else move.case:
+                    entry = entries.setdefault((case, source.why_not), Entry(case, source.why_not))
                     entry.places[source.place] += calls
         return sorted(entries.values(), key=lambda entry: -entry.traffic)

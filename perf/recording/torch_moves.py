@@ -13,16 +13,13 @@ from tritensor._accelerate import overrides
 from tritensor._accelerate.choices import why_not
 from tritensor._accelerate.overrides import ANY_DEVICE, Kernel, Override, device_kernel, with_numbers_wrapped
 from tritensor._arrays import torch_internals
-from tritensor._layout import views
 from tritensor._layout.arguments import wrap_dim, wrap_dims
-from tritensor._layout.layout import Ints, Layout
+from tritensor._layout.layout import Ints
 from tritensor._optional import require
-from tritensor._plan.elements import ELEMENTS
-from tritensor.perf.arrays import Strided
 from tritensor.perf.cases import Case, Op
 from tritensor.perf.recording import by_index, fake_tensors
 from tritensor.perf.recording.places import called_through
-from tritensor.perf.recording.rows import case_of, strided
+from tritensor.perf.recording.rows import case_of, strided_tensor
 from tritensor.perf.recording.tally import ByIndex, Move, Tally
 
 if TYPE_CHECKING:
@@ -135,18 +132,10 @@ def _why_not(name: str, move: Move, arguments: Sequence[Any]) -> str | None:
     return why_not(name, arguments)
 
 
-def _strided(tensor: "Tensor", shape: Ints | None = None) -> Strided:
-    """A dtype that tritensor lacks is described by one of its size."""
-    name = str(tensor.dtype).removeprefix("torch.")
-    layout = Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-    dtype = name if name in ELEMENTS else f"uint{8 * tensor.itemsize}"
-    return strided(dtype, views.expand(layout, shape) if shape else layout)
-
-
 def _copy(result: "Tensor", target: "Tensor", source: "Tensor", non_blocking: bool = False) -> Case | None:
     if not target.numel() or source.ndim > target.ndim or _are_one_view(target, source):
         return None
-    return case_of("copy", [_strided(source, tuple(target.shape))], _strided(target))
+    return case_of("copy", [strided_tensor(source, tuple(target.shape))], strided_tensor(target))
 
 
 def _are_one_view(first: "Tensor", second: "Tensor") -> bool:
@@ -158,7 +147,9 @@ def _are_one_view(first: "Tensor", second: "Tensor") -> bool:
 def _flip(result: "Tensor", x: "Tensor", dims: Sequence[int]) -> Case | None:
     if not x.numel():
         return None
-    return case_of("copy", [_strided(x)], _strided(result), flips=tuple(sorted(wrap_dims(tuple(dims), x.ndim))))
+    return case_of(
+        "copy", [strided_tensor(x)], strided_tensor(result), flips=tuple(sorted(wrap_dims(tuple(dims), x.ndim)))
+    )
 
 
 def _roll(result: "Tensor", x: "Tensor", shifts: Sequence[int], dims: Sequence[int] = ()) -> Case | None:
@@ -167,19 +158,19 @@ def _roll(result: "Tensor", x: "Tensor", shifts: Sequence[int], dims: Sequence[i
     # Backward gives the dims of forward in the opposite order.
     given: list[Ints] = [(dim % x.ndim,) for dim in dims]
     axes, shifts = zip(*sorted(zip(given or [tuple(range(x.ndim))], shifts, strict=True)), strict=True)
-    return case_of("roll", [_strided(x)], _strided(result), shifts=shifts, axes=axes)
+    return case_of("roll", [strided_tensor(x)], strided_tensor(result), shifts=shifts, axes=axes)
 
 
 def _join(op: Op, result: "Tensor", parts: Sequence["Tensor"], dim: int = 0) -> Case | None:
-    inputs = [_strided(part) for part in parts if part.numel()]
-    return case_of(op, inputs, _strided(result), dim=wrap_dim(dim, result.ndim)) if inputs else None
+    inputs = [strided_tensor(part) for part in parts if part.numel()]
+    return case_of(op, inputs, strided_tensor(result), dim=wrap_dim(dim, result.ndim)) if inputs else None
 
 
 def _equal(result: bool, first: "Tensor", second: "Tensor") -> Case | None:
     if first.shape != second.shape or not first.numel():
         return None
     # A workload's other side cannot be a broadcast.
-    source, other = sorted([_strided(first), _strided(second)], key=lambda side: 0 not in side.strides)
+    source, other = sorted([strided_tensor(first), strided_tensor(second)], key=lambda side: 0 not in side.strides)
     return case_of("equal", [source], other)
 
 

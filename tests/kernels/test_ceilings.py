@@ -8,13 +8,13 @@ import pytest
 
 import tritensor as tt
 from tests.helpers import scheduled_of, variants_of
+from tritensor._inspection import report_on
 from tritensor.kernels.schedule import MULTIPROCESSORS
 from tritensor.perf.workloads import select
 
 
 def launches_of(case):
-    function, arguments, options = case.dry_call()
-    return tt.explain(function, *arguments, target="sm_90", **options).launches
+    return report_on(*case.dry_call(), "sm_90").launches
 
 
 def launch_of(case):
@@ -74,7 +74,8 @@ def test_basic_accesses_are_16_bytes_wide():
 @pytest.mark.parametrize("workload", select(), ids=lambda workload: workload.name)
 def test_the_guards(workload):
     found = launches_of(workload.case())
-    assert len(found) <= (8 if len(workload.case().inputs) > 32 else 1)
+    # A sum of rows first links its index, and the weights' gradient is a launch of its own.
+    assert len(found) <= (8 if len(workload.case().inputs) > 32 else 2 if workload.group == "routing" else 1)
     for launch in found:
         assert not launch.code.spilled
         assert launch.code.registers <= 128

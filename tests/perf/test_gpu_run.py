@@ -79,7 +79,9 @@ def test_the_real_commands_parse_and_the_main_sweep_comes_first():
     parsed = {name: main.commands[verb].make_context(verb, rest).params for name, (verb, *rest) in commands.items()}
     assert [step.name for step in todo[:2]] == ["compile", "first"]
     assert (parsed["first"]["workloads"], parsed["first"]["peers"]) == (("basic", "real"), ("copy", "torch"))
-    assert gpu_run.SECONDS + gpu_run.GRACE_SECONDS < 9 * 60
+    assert gpu_run.SECONDS + gpu_run.GRACE_SECONDS < 10 * 60
+    assert sum(step.share for step in todo) == gpu_run.SECONDS
+    assert (parsed["routing"]["workloads"], parsed["routing"]["peers"]) == (("routing",), ("copy", "torch", "compile"))
 
 
 def test_the_tests_that_the_run_names_exist():

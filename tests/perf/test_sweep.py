@@ -83,7 +83,9 @@ def test_the_gpus_trial_on_each_path(path, workload):
     assert trial.check()
     assert trial.check(), "the check must leave the arrays as it found them"
     theirs = peer_call("torch", trial)()
-    if workload.op in (*MOVES, "flip_"):
+    if workload.backward:
+        assert [tt.equal(*pair) for pair in zip(theirs, trial.expected, strict=True)] == [True] * len(workload.backward)
+    elif workload.op in (*MOVES, "flip_"):
         assert tt.equal(theirs, trial.expected)
     elif workload.op != "fingerprint":
         assert theirs is (workload.op != "unequal")

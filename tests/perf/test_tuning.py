@@ -84,6 +84,12 @@ def test_the_winner_serves_its_card_and_pattern(monkeypatch):
     assert setting_now(index=1) == setting_now((64, 257)) == setting_now((4, 4)) == DEFAULT_SETTING
 
 
+def test_a_sum_of_rows_is_tuned_and_switches_nothing_off(monkeypatch):
+    row = {"name": "sum", "op": "sum_rows", "shape": [16, 64], "dtype": "float32", "rows": 16}
+    (record,) = rehearse(monkeypatch, {"torch": 0.1}, [row])
+    assert (record["pattern"].split()[0], record["rejected"], record["lost_to_torch"]) == ("sum_rows", [], False)
+
+
 def test_a_fast_but_wrong_setting_is_rejected(monkeypatch):
     (record,) = rehearse(monkeypatch, {Setting(8, 0): 0.1, Setting(4, 1): 0.9}, broken=Setting(8, 0))
     assert record["rejected"] == ["Setting(warps=8, doublings=0, order=0): wrong result"]

@@ -95,12 +95,11 @@ def test_rows_from_python_take_what_the_ops_take():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: {"version": 1, "workloads": rows}])
-def test_files_as_editors_save_them(tmp_path, encoding, wrap):
-    file = tmp_path / "mine.json"
-    file.write_text(
-        json.dumps(wrap([{**ROW, "name": "größe"}]), indent=2, ensure_ascii=False), encoding, newline="\r\n"
-    )
+@pytest.mark.parametrize("version", [None, 1, 2, 3])
+def test_files_as_editors_save_them(tmp_path, encoding, version):
+    file, rows = tmp_path / "mine.json", [{**ROW, "name": "größe"}]
+    content = {"version": version, "workloads": rows} if version else rows
+    file.write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding, newline="\r\n")
     (workload,) = select(str(file))
     assert (workload.name, workload.group, workload.out_dtype, workload.case().flips) == (
         "größe",
@@ -145,7 +144,7 @@ def test_a_mistake_names_the_row_and_the_field(tmp_path, change, field, message)
         ("[]", "no workloads"),
         ("[3]", "row 1"),
         (json.dumps(ROW), "list"),
-        ('{"version": 3, "workloads": []}', "version 3.*upgrade"),
+        ('{"version": 4, "workloads": []}', "version 4.*upgrade"),
     ],
 )
 def test_a_file_that_is_no_list_of_workloads(tmp_path, text, message):

@@ -1,4 +1,6 @@
-"""Compiles calls with whichever tritensor is on the path, through its stable interface alone. `diff` runs it.
+"""Compiles calls with whichever tritensor is on the path, through its stable interface. `diff` runs it.
+
+The one exception is the backward of rows by index, which is no public call.
 
 It reads a pickled list of calls from one file, and writes a pickled list of their launches to another.
 """
@@ -35,10 +37,19 @@ def launches_of(name, arguments, options):
     arguments, values = rebuilt((arguments, [*options.values()]), lambda count, dtype: tt.empty(count, dtype=dtype))
     options = dict(zip(options, values, strict=True))
     try:
-        report = tt.explain(getattr(tt, name, None), *arguments, target="sm_90", **options)
-    except TypeError:
+        report = _report(name, arguments, options)
+    except (ImportError, TypeError):
         return None
     return [(each.grid[0], each.compiled.asm["ptx"], each.compiled.asm["cubin"]) for each in report.launches]
+
+
+def _report(name, arguments, options):
+    if name != "backward_of":
+        return tt.explain(getattr(tt, name, None), *arguments, target="sm_90", **options)
+    from tritensor._inspection import report_on
+    from tritensor.perf.by_index import backward_of
+
+    return report_on(backward_of, arguments, options, "sm_90")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,12 @@ KNOWN_CLIFFS = {
     "small_conv_weight_flip_transpose": pytest.mark.xfail(
         reason="too small for `boxes`, so its loads scatter", raises=AssertionError, strict=True
     ),
+    **dict.fromkeys(
+        ["sum_short_rows", "take_short_rows_backward"],
+        pytest.mark.xfail(
+            reason="a block waits for the longest of its many chains", raises=AssertionError, strict=True
+        ),
+    ),
 }
 
 

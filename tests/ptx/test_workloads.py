@@ -13,6 +13,7 @@ from tests.helpers import assert_same_bits, host, random_numbers
 from tests.marks import matrix
 from tests.ptx.calls import zeros
 from tests.ptx.launches import as_compiled
+from tritensor.perf.cases import BY_INDEX
 from tritensor.perf.workloads import select
 
 pytestmark = pytest.mark.every_triton
@@ -100,7 +101,10 @@ def index_of(offsets, array):
 
 
 @pytest.mark.parametrize(
-    "name", matrix([name for name, case in WORKLOADS.items() if case.op not in REDUCTIONS], quick=["mirror_some"])
+    "name",
+    matrix(
+        [name for name, case in WORKLOADS.items() if case.op not in (*REDUCTIONS, *BY_INDEX)], quick=["mirror_some"]
+    ),
 )
 def test_a_move(name):
     arrays = FullSize(WORKLOADS[name])
@@ -117,6 +121,47 @@ def test_a_move(name):
     expected = arrays.expected_at(index)
     assert np.count_nonzero(expected) > min(result.size, 10_000) / 4
     assert_same_bits(host(arrays.run(48)[0])[index], expected)
+
+
+def rows_at(x, index):
+    """As float32, with zeros for -1."""
+    return np.where(index[:, None] >= 0, x[index].astype(np.float32), 0)
+
+
+def moved_rows(op, x, index, weights, rows):
+    """These rows of the result."""
+    if op == "take_rows":
+        return rows_at(x, index[rows]) * weights[rows, None]
+    return np.array([(x[index == row].astype(np.float32) * weights[index == row, None]).sum(0) for row in rows])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [name for name, case in WORKLOADS.items() if case.op in BY_INDEX])
+def test_rows_by_index(name):
+    """The index has its real values. The rest are small whole numbers, so every sum is exact."""
+    arrays = FullSize(case := WORKLOADS[name])
+    _, accesses = arrays.run(16)
+    for seed, array in enumerate([*arrays.inputs, *[arrays.other] * bool(case.backward)]):
+        items = accesses.items("load", array)
+        array.reshape(-1)[items] = np.random.default_rng(seed).integers(1, 8, len(items))
+    found, accesses = arrays.run(16)
+
+    x, gradient, index = arrays.inputs[0], arrays.other, arrays.options["index"]
+    weights = arrays.inputs[1].astype(np.float32) if case.weights else np.ones(len(index), np.float32)
+    for wanted, result in zip(case.backward, found, strict=True) if case.backward else [("result", found)]:
+        stored = accesses.items("store", result)
+        rows, columns = np.divmod(stored, result[0].size)
+        rows, places = np.unique(rows, return_inverse=True)
+        if wanted == "weights":
+            indexed, beside = (x, gradient) if case.op == "take_rows" else (gradient, x)
+            expected = (rows_at(indexed, index[rows]) * beside[rows].astype(np.float32)).sum(1)
+        elif wanted == "x":
+            (opposite,) = set(BY_INDEX) - {case.op}
+            expected = moved_rows(opposite, gradient, index, weights, rows)[places, columns]
+        else:
+            expected = moved_rows(case.op, x, index, weights, rows)[places, columns]
+        assert np.count_nonzero(expected) > len(stored) / 4 > 2
+        assert_same_bits(result.reshape(-1)[stored], expected.astype(result.dtype))
 
 
 @pytest.mark.exhaustive

@@ -1,0 +1,160 @@
+"""The cases of `take_rows` and `sum_rows`: their indices, their traffic, and the calls that their backward makes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import exp, prod
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import tritensor as tt
+from tritensor._arrays.dtypes import as_element
+from tritensor._moves import route
+from tritensor._moves.extras import Extras
+from tritensor._moves.move import Move
+from tritensor._moves.row_rules import DotRows
+from tritensor._plan.elements import ELEMENTS
+from tritensor._plan.forms import Form
+from tritensor.perf.arrays import Strided
+from tritensor.perf.cases import Case, TritensorCall
+
+Pattern = Literal["random", "distinct", "routed", "padded"]
+
+
+class Index(NamedTuple):
+    """An index with no values yet. Each of its `entries` names one of `rows`, or is -1."""
+
+    entries: int
+    rows: int
+    dtype: str = "int64"
+    pattern: Pattern = "random"
+    groups: int = 1  # the experts of "routed", or the sequences of "padded"
+    dropped: float = 0  # the share of entries that are -1
+
+    @property
+    def kept(self) -> int:
+        """The entries that name a row."""
+        return max(round(self.entries * (1 - self.dropped)), 1)
+
+    @property
+    def named_rows(self) -> int:
+        """For "random", the number to expect."""
+        if self.pattern == "random":
+            return max(round(self.rows * (1 - exp(-self.kept / self.rows))), 1)
+        return min(self.kept, self.rows)
+
+    @property
+    def may_repeat(self) -> bool:
+        return self.pattern in ("random", "routed")
+
+    def scaled(self, factor: float) -> "Index":
+        rows = max(round(self.rows * factor), 1)
+        if self.pattern == "routed":
+            return self._replace(rows=rows, entries=rows * (self.entries // self.rows))
+        return self._replace(rows=rows, entries=max(round(self.entries * factor), 1))
+
+    def draw(self) -> NDArray[Any]:
+        generator = np.random.default_rng(0)
+        if self.pattern == "routed":
+            return self._routed(generator).astype(self.dtype)
+        index = np.full(self.entries, -1, self.dtype)
+        if self.pattern == "padded":
+            index[: self.kept] = self._padded(generator)
+        else:
+            index[: self.kept] = generator.choice(self.rows, self.kept, replace=self.may_repeat)
+            generator.shuffle(index)
+        return index
+
+    def _routed(self, generator: np.random.Generator) -> NDArray[Any]:
+        """Tokens in the order of their experts. Last choices are dropped first, and end each expert's run."""
+        top_k = self.entries // self.rows
+        choice, token = np.divmod(np.arange(self.entries), self.rows)
+        # A token's experts are evenly spaced, so none comes twice.
+        first = generator.integers(self.groups, size=self.rows)
+        spacing = generator.integers(1, self.groups // top_k, self.rows, endpoint=True)
+        expert = (first[token] + choice * spacing[token]) % self.groups
+        token = generator.permutation(self.rows)[token]
+        token[self.kept :] = -1
+        return token[np.lexsort((token, token < 0, expert))]
+
+    def _padded(self, generator: np.random.Generator) -> NDArray[Any]:
+        """The places of a batch's real tokens. Each sequence fills at its own pace, until there are enough."""
+        sequence, step = np.divmod(np.arange(self.rows), -(-self.rows // self.groups))
+        pace = generator.uniform(0.2, 1, sequence[-1] + 1)
+        return np.sort(np.argsort(step / pace[sequence], kind="stable")[: self.kept])
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowsCase(Case):
+    """Its inputs are `x` and any weights. In a backward, `result` is the gradient that arrives."""
+
+    index: Index
+
+    @property
+    def weights(self) -> Strided | None:
+        return self.inputs[1] if len(self.inputs) > 1 else None
+
+    @property
+    def traffic(self) -> int:
+        """Of an array that is read, only the rows that take part count."""
+        x, index, takes = self.inputs[0], self.index, self.op == "take_rows"
+        read_of_x = _bytes_of_rows(x, index.named_rows if takes else index.kept)
+        weights = self.weights.distinct_bytes if self.weights else 0
+        total = index.entries * ELEMENTS[index.dtype].size
+        if not self.backward:
+            return total + read_of_x + weights + self.result.distinct_bytes
+        total += _bytes_of_rows(self.result, index.kept if takes else index.named_rows)
+        if "x" in self.backward:
+            total += weights + prod(x.shape) * ELEMENTS[x.dtype].size
+        if "weights" in self.backward:
+            total += read_of_x + weights
+        return total
+
+    def resized(self, traffic: int) -> "RowsCase":
+        """Only the numbers of rows change, since a row's length shapes the pattern."""
+        index = self.index.scaled(traffic / self.traffic)
+        given, made = (index.rows, index.entries) if self.op == "take_rows" else (index.entries, index.rows)
+        inputs = self.inputs[0].with_size(0, given), *(each.with_size(0, index.entries) for each in self.inputs[1:])
+        return replace(self, inputs=inputs, result=self.result.with_size(0, made), index=index)
+
+    def draw_options(self) -> dict[str, Any]:
+        return {"index": self.index.draw()}
+
+    def call(self, inputs: Sequence[Any], other: Any, options: dict[str, Any]) -> TritensorCall:
+        x, other = self.inputs[0].turned(inputs[0]), self.result.turned(other)
+        options = options | {"weights": inputs[1] if self.weights else None}
+        if self.backward:
+            return TritensorCall(backward_of, (self.op, x, other, self.backward), options)
+        options |= {"dtype": self.out_dtype} if self.out_format else {"out": other}
+        if self.op == "take_rows":
+            return TritensorCall(tt.take_rows, (x,), options)
+        return TritensorCall(tt.sum_rows, (x,), options | {"size": self.index.rows})
+
+
+def weights_for(index: Index, dtype: str | None) -> tuple[Strided, ...]:
+    """What follows `x` among a case's inputs."""
+    return (Strided(dtype, (index.entries,), (1,)),) if dtype else ()
+
+
+def _bytes_of_rows(array: Strided, count: int) -> int:
+    return array._replace(shape=(count, *array.shape[1:])).distinct_bytes
+
+
+def backward_of(op: str, x: Any, gradient: Any, wanted: Sequence[str], *, index: Any, weights: Any) -> list[Any]:
+    """The calls that autograd makes for these gradients. Without it they take any kind of array, and any executor."""
+    gradients = []
+    if "x" in wanted and op == "take_rows":
+        gradients.append(tt.sum_rows(gradient, index, x.shape[0], weights=weights, dtype=x.dtype))
+    elif "x" in wanted:
+        gradients.append(tt.take_rows(gradient, index, weights=weights, dtype=x.dtype))
+    if "weights" in wanted:
+        indexed, beside = (x, gradient) if op == "take_rows" else (gradient, x)
+        gradients.append(route.run(_check_dot, (weights.dtype,), (indexed,), {"scale": beside, "index": index}))
+    return gradients
+
+
+def _check_dot(sources: Sequence[Form], extras: Extras, out: None, dtype: Any) -> Move:
+    shape = extras["index"].shape
+    rule = DotRows(tuple(range(-len(sources[0].shape), 0)), shape[0])
+    return Move(rule, shape, as_element(dtype), order=(0,))
