@@ -159,16 +159,13 @@ class Shifted(Pattern):
 
 def configs(problem: Problem) -> Iterator[Shifted]:
     step, size = problem.walk.axes[0].source, problem.walk.source.element.size
-    if abs(step) <= 1 and problem.vector >= 4:
-        margin = 4 // size if size < 4 and step else 0
+    margin = 4 // size if size < 4 and step else 0
+    # Half vectors fit shorter rows. Only rows by index lack other patterns for those.
+    for vector in (problem.vector, problem.vector // 2)[: 1 + problem.moves_rows]:
+        if abs(step) > 1 or vector < 4:
+            return
         for edges in (0, 1, 3) if problem.alone else (0, 3):
             # Rows with no ends are those of windows, where each block first works out where its window lies.
             halved = bool(edges) and not (problem.short_rows and problem.words)
-            yield Shifted(
-                problem.doubled(problem.lane_doublings).lanes(problem.vector, halved=halved),
-                problem.vector,
-                step,
-                margin,
-                edges,
-                problem.words,
-            )
+            lanes = problem.doubled(problem.lane_doublings).lanes(vector, halved=halved)
+            yield Shifted(lanes, vector, step, margin, edges, problem.words)

@@ -67,6 +67,7 @@ def index_of(count, rows, dtype="int64", seed=0):
 CASES = {
     "aligned": (lambda: floats((37, 64), "bfloat16"), "int64", "float32", None),
     "odd": (lambda: floats((37, 131), "float16"), "int32", "float16", "float32"),
+    "short_and_odd": (lambda: floats((37, 65), "bfloat16"), "int64", "float32", None),
     "scalars": (lambda: floats((37,), "float32"), "int64", "float64", None),
     "transposed": (lambda: floats((24, 37), "float32").T, "int32", "bfloat16", "bfloat16"),
     "backwards": (lambda: floats((37, 3, 32), "float16")[::-1, :, ::-1], "int64", "float32", None),
