@@ -126,8 +126,11 @@ def _sum_block(sums: _Sums, block: Block) -> None:
     source, written = sums.source.part(block[1:]), sums.target.values[block]
     first, end = np.searchsorted(sums.rows, [block[0].start, block[0].start + len(written)])
     counts = np.bincount(sums.rows[first:end] - block[0].start, minlength=len(written))
-    # With the fullest rows first, those that still have entries are always a slice.
-    ranking = np.argsort(-counts, kind="stable")
+    most = counts.max()
+    if most <= 1 and _copied_as_sums(sums, source, written, sums.entries[first:end], counts):
+        return
+    # With the fullest rows first, those that still have entries are always a slice. Narrow keys get a radix sort.
+    ranking = np.argsort((most - counts).astype(np.min_scalar_type(most)), kind="stable")
     starts, counts = (first + np.cumsum(counts) - counts)[ranking], counts[ranking]
     totals, turn = np.zeros(written.shape, numpy_dtype(sums.work.name)), 0
     while live := np.count_nonzero(counts > turn):
@@ -140,8 +143,35 @@ def _sum_block(sums: _Sums, block: Block) -> None:
         _add_in_turn(totals[:live], values)
         turn += turns
     if counts[0] != counts[-1]:
-        totals = totals.take(np.argsort(ranking), 0)
+        ranks = np.empty_like(ranking)
+        ranks[ranking] = np.arange(len(ranking))
+        totals = totals.take(ranks, 0)
     _store(written, totals, sums.work, sums.target.element)
+
+
+def _copied_as_sums(sums: _Sums, source: _Rows, written: Array, entries: Array, counts: Array) -> bool:
+    """Makes rows of at most one entry with no arithmetic, as in padding. False if that could give other bits."""
+    element = source.element
+    if sums.weights is not None or element is not sums.target.element or element is not element.plain:
+        return False
+    values = _gathered(source.values, entries, written if len(entries) == len(written) else None)
+    if values.size and not _survive_adding_zero(values):
+        return False
+    if len(entries) < len(written):
+        # As integers, since NumPy assigns narrow floats one at a time.
+        words = written.view(f"u{written.itemsize}")
+        words[counts == 0] = 0
+        words[counts == 1] = values.view(words.dtype)
+    elif values is not written:
+        written[...] = values
+    return True
+
+
+def _survive_adding_zero(values: Array) -> bool:
+    """Whether all are finite, and none is -0. Bits are in the order of sizes within each sign, and NaNs come last."""
+    signed, unsigned = values.view(f"i{values.itemsize}"), values.view(f"u{values.itemsize}")
+    sign, infinity = 1 << (8 * values.itemsize - 1), int(np.array(np.inf).astype(values.dtype).view(unsigned.dtype))
+    return bool(-sign < signed.min() and signed.max() < infinity and unsigned.max() < sign + infinity)
 
 
 def _add_in_turn(totals: Array, values: Array) -> None:
