@@ -10,9 +10,8 @@ from triton.language.extra import libdevice
 from tritensor._plan.tasks import Compare
 from tritensor.kernels.lib.casts import value_type
 from tritensor.kernels.lib.items import load_items
-from tritensor.kernels.lib.lanes import by_lane
 from tritensor.kernels.lib.pairs import pairs_in
-from tritensor.kernels.lib.registers import columns_of
+from tritensor.kernels.lib.registers import by_lane, columns_of
 from tritensor.kernels.lib.squares import DIGITS, add_to_digits, no_squares, with_squares
 from tritensor.kernels.schedule import Pattern
 

@@ -13,9 +13,8 @@ import triton.language as tl
 
 from tritensor._plan.walk import Axis, in_units, merged
 from tritensor.kernels.lib.casts import decode, encode, resolve, value_type
-from tritensor.kernels.lib.indices import Locator, locate
+from tritensor.kernels.lib.indices import Locator, follow, locate
 from tritensor.kernels.lib.items import load_items, vectors_at
-from tritensor.kernels.lib.tracks import follow
 from tritensor.kernels.samples import picked
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, power_of_two
 from tritensor.kernels.sum_rows import shifted_by_rows

@@ -9,8 +9,7 @@ import triton.language as tl
 
 from tritensor.kernels.lib.casts import cast, resolve, split_complex, value_type
 from tritensor.kernels.lib.items import load_items, load_uncached
-from tritensor.kernels.lib.lanes import or_into
-from tritensor.kernels.lib.registers import nonzero_fields
+from tritensor.kernels.lib.registers import nonzero_fields, or_into
 
 _BLOCKS_A_POLL = tl.constexpr(8)
 

@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from tritensor.kernels.lib.casts import resolve
-from tritensor.kernels.lib.lanes import by_lane
-from tritensor.kernels.lib.registers import nonzero_fields
+from tritensor.kernels.lib.registers import by_lane, nonzero_fields
 
 
 @triton.jit

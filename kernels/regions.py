@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import Element
-from tritensor._plan.tasks import Copy, Task
+from tritensor._plan.tasks import Task
 from tritensor.kernels import samples
 from tritensor.kernels.schedule import Nest, Pattern
 
@@ -66,13 +66,11 @@ class Groups:
 
     @property
     def has_samples(self) -> bool:
-        task = self.groups[0].task
-        return isinstance(task, Copy) and task.has_samples
+        return self.groups[0].task.has_samples
 
     @property
     def reads_values(self) -> bool:
-        task = self.groups[0].task
-        return isinstance(task, Copy) and bool(task.sample_tracks)
+        return bool(self.groups[0].task.sample_tracks)
 
     @property
     def all_have_lanes(self) -> bool:

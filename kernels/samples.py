@@ -16,10 +16,9 @@ import triton.language as tl
 from tritensor._plan.regions import Window
 from tritensor.kernels.copy import converted, in_windows, load_terms, store_pieces, tracks_of
 from tritensor.kernels.lib.casts import decode, resolve
-from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, locate
+from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, follow, locate, step
 from tritensor.kernels.lib.items import Fence, advance, dry_run
-from tritensor.kernels.lib.lanes import or_into
-from tritensor.kernels.lib.tracks import follow, step
+from tritensor.kernels.lib.registers import or_into
 
 _SOME_INSIDE, _SOME_OUTSIDE = tl.constexpr(1), tl.constexpr(2)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from tritensor._layout.formats import is_contiguous
 from tritensor._layout.layout import Ints
-from tritensor._plan.tasks import Compare, Copy, Fingerprint, Link, Sum, Task, moves_words, shifts_along
+from tritensor._plan.tasks import Compare, Copy, Link, Sum, Task, moves_words, shifts_along
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Side, Walk
 from tritensor.kernels.costs import LINE_BYTES
 
@@ -125,12 +125,12 @@ class Problem(NamedTuple):
             return -2  # there are few entries, and they should still reach every multiprocessor
         if isinstance(self.task, Sum):
             return -1 if self.walk.item_bytes == 1 else 0
-        return {1: -2, 2: -1}.get(self.walk.item_bytes, 0) if isinstance(self.task, Compare | Fingerprint) else 0
+        return {1: -2, 2: -1}.get(self.walk.item_bytes, 0) if self.task.adds_up else 0
 
     @property
     def block_doublings(self) -> int:
         """The same for a pattern with no lanes, where those tasks take more registers still."""
-        return self.lane_doublings - isinstance(self.task, Compare | Fingerprint)
+        return self.lane_doublings - self.task.adds_up
 
     def doubled(self, doublings: int) -> "Problem":
         return self._replace(setting=self.setting._replace(doublings=self.setting.doublings + doublings))

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from tritensor.kernels.lib.casts import decode, encode, resolve, value_type
+from tritensor.kernels.lib.indices import step
 from tritensor.kernels.lib.items import Fence, advance, dry_run, store_items
-from tritensor.kernels.lib.tracks import step
 
 
 @triton.jit

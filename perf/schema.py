@@ -23,8 +23,7 @@ from pydantic import (
 from tritensor._arrays.dtypes import as_element
 from tritensor._layout import formats
 from tritensor._layout.arguments import wrap_dim
-from tritensor._layout.layout import INT64_MAX, MAX_RANK, Ints, Layout, check_shape, reach
-from tritensor._layout.overlap import overlaps_itself
+from tritensor._layout.layout import INT64_MAX, MAX_RANK, Ints, Layout, check_shape, overlaps_itself, reach
 from tritensor._plan.elements import ELEMENTS, check_cast, promote
 from tritensor.perf.arrays import Strided, layout_after
 from tritensor.perf.by_index import Index, Pattern, RowsCase, weights_for

@@ -17,14 +17,14 @@ from tritensor._plan.forms import CPU, Form
 from tritensor._plan.regions import Plan
 
 # What a plan's task takes besides its two sides, in the task's order.
-Extras = Sequence[Operand | float | int]
+Arguments = Sequence[Operand | float | int]
 
 
 class Executor(ABC):
     """Whatever a call does to memory goes through here, so that an executor can also do none of it."""
 
     @abstractmethod
-    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Arguments = ()) -> None:
         """`arrays` are the sources and then the target. Everything is on one device."""
 
     def sum_rows(self, plan: Plan, size: int, x: Operand, target: Operand, index: Operand, *weights: Operand) -> None:
@@ -77,7 +77,7 @@ class DryExecutor(Executor):
         # Made-up addresses, far from real ones and from each other, so that no two arrays seem to overlap.
         self._addresses = count(2**62, 2**48)
 
-    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Arguments = ()) -> None:
         self.plans.append(plan)
 
     def allocate(self, form: Form, like: object) -> tuple[Any, Operand]:

@@ -23,7 +23,7 @@ from tritensor._moves import flip
 from tritensor._moves.transfer import assign, fill, packed_copy
 from tritensor._plan.elements import ELEMENTS, Element, check_cast
 from tritensor._plan.forms import CPU, Form, form_of
-from tritensor._types import Array, Device, DType, Kind, MemoryFormat, Number
+from tritensor._types import Alike, Array, Device, DType, MemoryFormat, Number
 
 if TYPE_CHECKING:
     import torch as pytorch
@@ -488,7 +488,7 @@ def empty(
 
 
 @untraced
-def empty_like(x: Kind, *, dtype: DType | None = None, memory_format: MemoryFormat = "preserve") -> Kind:
+def empty_like(x: Alike, *, dtype: DType | None = None, memory_format: MemoryFormat = "preserve") -> Alike:
     """New, uninitialised memory with the kind, shape and device of `x`.
 
     >>> import numpy as np, tritensor as tt

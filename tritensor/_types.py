@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = Union["torch.Tensor", np.ndarray[Any, Any], "Tensor"]
 # A result is the same kind of array as the input, but may have another dtype and shape.
-Kind = TypeVar("Kind", "torch.Tensor", np.ndarray[Any, Any], "Tensor")
+Alike = TypeVar("Alike", "torch.Tensor", np.ndarray[Any, Any], "Tensor")
 Out = TypeVar("Out", bound=Array)
 
 DType: TypeAlias = Union[str, type, np.dtype[Any], "torch.dtype"]
@@ -20,4 +20,4 @@ MemoryFormat: TypeAlias = Union[
     Literal["contiguous", "channels_last", "channels_last_3d", "preserve"], "torch.memory_format"
 ]
 Number: TypeAlias = complex | np.generic
-Term: TypeAlias = float | np.generic | Array
+NumberOrArray: TypeAlias = float | np.generic | Array

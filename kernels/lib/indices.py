@@ -1,4 +1,8 @@
-"""From a flat index to offsets, with no division instruction: the host's numbers, and the kernels' use of them."""
+"""From a flat index to offsets, with no division instruction: the host's numbers, and the kernels' use of them.
+
+A step on a track is () where that track stays put. An offset then keeps its smaller shape, and what lies there is
+loaded only once.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -128,3 +132,27 @@ def scaled(index: tl.tensor, magic: tl.tensor, shift: tl.tensor) -> tl.tensor:
     """The high half of the product, shifted: a division by a number that the planner knew."""
     UNSIGNED: tl.constexpr = tl.uint64 if magic.dtype == tl.int64 else tl.uint32
     return (tl.umulhi(index.to(UNSIGNED), magic.to(UNSIGNED)) >> shift.to(UNSIGNED)).to(magic.dtype)
+
+
+@triton.jit
+def step(tracks: tl.tuple, count: tl.tensor, steps: tl.tuple) -> tl.tuple:
+    """Each track `count` steps further."""
+    moved = ()
+    for k in tl.static_range(len(tracks)):
+        if len(steps[k]) == 0:
+            moved += (tracks[k],)
+        else:
+            moved += (tracks[k] + count * steps[k][0],)
+    return moved
+
+
+@triton.jit
+def follow(tracks: tl.tuple, index: tl.tensor, inside: tl.tensor, axes: tl.tuple) -> tl.tuple:
+    """As `locate`, for the tracks. An index that is not `inside` moves none of them."""
+    if len(tracks) > 0:
+        index = tl.where(inside, index, 0)
+        tracks = step(tracks, index, axes.first.steps)
+        for k in tl.static_range(len(axes.carries)):
+            index = scaled(index, axes.carries[k].magic, axes.carries[k].shift)
+            tracks = step(tracks, index, axes.carries[k].adds.steps)
+    return tracks

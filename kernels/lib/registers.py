@@ -1,4 +1,4 @@
-"""Rearrangements inside one thread's vector, which cost no shuffle and no shared memory."""
+"""Rearrangements and running totals within a lane. That lies in one thread, so they cost no shuffle."""
 
 import triton
 import triton.language as tl
@@ -94,3 +94,16 @@ def unpack_words(words: tl.tensor, ITEM: tl.constexpr) -> tl.tensor:
 def nonzero_fields(word: tl.tensor, BELOW_TOP: tl.constexpr) -> tl.tensor:
     """The top bit of each field of a word that is not zero."""
     return (((word & BELOW_TOP) + BELOW_TOP) | word) & (0xFFFFFFFF - BELOW_TOP)
+
+
+@triton.jit
+def or_into(found: tl.tensor, words: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """For a later `tl.reduce_or`. Only a pattern with lanes gives pieces of like shapes, so others reduce now."""
+    if LANES == 1:
+        words = tl.reduce_or(tl.ravel(words + tl.zeros([1], words.dtype)), 0, keep_dims=True)
+    return found | words
+
+
+@triton.jit
+def by_lane(values: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    return tl.reshape(values, [LANES, values.numel // LANES])

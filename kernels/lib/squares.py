@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tritensor._plan import squares
-from tritensor.kernels.lib.lanes import by_lane
+from tritensor.kernels.lib.registers import by_lane
 
 DIGITS = tl.constexpr(squares.DIGITS)
 _POINT = tl.constexpr(squares.POINT)

@@ -85,7 +85,7 @@ class Staging(NamedTuple):
     length: int
 
 
-class Box(NamedTuple):
+class StagedBox(NamedTuple):
     outline: Outline
     capacity: Capacity
     length: int  # steps of `along`
@@ -166,7 +166,7 @@ class Box(NamedTuple):
         axes, sizes, pitches = self.outline.walk.axes, self.sizes, staging.pitches
         return [Axis(sizes[k], -pitches[k] if axes[k].source < 0 else pitches[k], *axes[k][2:]) for k in places]
 
-    def over(self, walk: Walk, used: Used) -> "Box | None":
+    def over(self, walk: Walk, used: Used) -> "StagedBox | None":
         """The same cut of a walk with other lengths, if a kernel with this much room can take it and stays as full.
 
         The search only estimates. This states what must hold, so that a formula can check it.
@@ -203,7 +203,7 @@ class Box(NamedTuple):
 class Estimate(NamedTuple):
     """What is known so far of one block's costs, under any capacity of the box's family."""
 
-    box: Box
+    box: StagedBox
     items: float
     stage: int  # items
     gaps: int
@@ -324,11 +324,13 @@ def _sketches(outlines: list[Outline], capacity: Capacity) -> Iterator[Estimate]
         for units in sorted({min(units, enough) for units in tried if 0 < units <= room}):
             steps, other_steps = min(units * unit * capacity.repeats, repeated.size), min(room // units, other.size)
             length, height = (steps, other_steps) if along_run else (other_steps, steps)
-            if sketch := _rough(Box(outline, capacity, length, min(height, most_height), along_run, units * unit)):
+            if sketch := _rough(
+                StagedBox(outline, capacity, length, min(height, most_height), along_run, units * unit)
+            ):
                 yield sketch
 
 
-def _rough(box: Box) -> Estimate | None:
+def _rough(box: StagedBox) -> Estimate | None:
     """As if it had no gaps, and every cut fell on an aligned address. None if it cuts a run to under a sector."""
     outline, along, across = box.outline, box.outline.along, box.outline.across
     source_bytes, target_bytes = outline.walk.source.element.size, outline.walk.target.element.size
@@ -347,7 +349,7 @@ def _rough(box: Box) -> Estimate | None:
     return Estimate(box, items, int(items), 0, items * (read_lines + written_lines), 1 + spare)
 
 
-def _fitted(sketch: Box) -> list[Estimate]:
+def _fitted(sketch: StagedBox) -> list[Estimate]:
     """Where threads would be a multiple of 32 bytes apart on the stage, and so share a few banks, spread ones too."""
     found, walk = list(_shrunk(sketch)), sketch.outline.walk
     step = abs(walk.axes[0].source)
@@ -357,7 +359,7 @@ def _fitted(sketch: Box) -> list[Estimate]:
     return [_close(box, staging) for box, staging in found]
 
 
-def _shrunk(sketch: Box) -> Iterator[tuple[Box, Staging]]:
+def _shrunk(sketch: StagedBox) -> Iterator[tuple[StagedBox, Staging]]:
     """The sketch cut evenly. If the stage is too small for it, either its length or its height gives."""
     outline, along, across = sketch.outline, sketch.outline.along, sketch.outline.across
     along_bytes = along.target * outline.walk.target.element.size
@@ -368,7 +370,7 @@ def _shrunk(sketch: Box) -> Iterator[tuple[Box, Staging]]:
         for attempt in range(3):
             length = _even_share(along.size, length, along_bytes, least)
             height = _even_share(across.size, height, across.source * outline.walk.source.element.size)
-            box = Box(outline, sketch.capacity, length, height, sketch.along_run, sketch.stride, sketch.spread)
+            box = StagedBox(outline, sketch.capacity, length, height, sketch.along_run, sketch.stride, sketch.spread)
             if 2 * length * height < sketch.length * sketch.height or not box.sheet[0]:
                 break
             staging = box.staged()
@@ -391,13 +393,13 @@ def _even_share(size: int, most: int, step_bytes: int, least: int = 1) -> int:
     return ceil_div(size, boxes * least) * least
 
 
-def _close(box: Box, staging: Staging) -> Estimate:
+def _close(box: StagedBox, staging: Staging) -> Estimate:
     (loads, read_waste), (stores, written_waste) = _loads(box, staging), _stores(box)
     waste = max(read_waste, written_waste)
     return Estimate(box, box.items, staging.length, len(staging.gaps), loads + stores, waste)
 
 
-def _loads(box: Box, staging: Staging) -> tuple[float, float]:
+def _loads(box: StagedBox, staging: Staging) -> tuple[float, float]:
     """A block's wavefronts, and its waste."""
     walk, sizes, size = box.outline.walk, box.sizes, box.outline.walk.source.element.size
     in_run = [k for k, pitch in staging.pitches.items() if not staging.gaps or pitch < staging.gaps[0][0]]
@@ -413,7 +415,7 @@ def _loads(box: Box, staging: Staging) -> tuple[float, float]:
     return runs * loaded.touched(LINE_BYTES, requests, 4), fetched.waste
 
 
-def _stores(box: Box) -> tuple[float, float]:
+def _stores(box: StagedBox) -> tuple[float, float]:
     """A block's wavefronts, and its waste. A piece is what one repeat has of a row."""
     outline, vector, (words, _) = box.outline, box.capacity.target_vector, box.sheet
     rows, size = outline.row_unit * box.height, outline.walk.target.element.size
@@ -449,7 +451,7 @@ def _tuned(estimate: Estimate) -> Iterator[Estimate]:
             yield estimate._replace(box=twisted, conflicts=conflicts)
 
 
-def _conflicts(box: Box, staging: Staging, to_beat: float = inf) -> float:
+def _conflicts(box: StagedBox, staging: Staging, to_beat: float = inf) -> float:
     """The wavefronts of a gather, on average over four warps, each at another item of its words.
 
     It gives up, with infinity, as soon as the average so far is above `to_beat`.

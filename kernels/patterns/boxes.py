@@ -20,11 +20,21 @@ import triton.language as tl
 from tritensor._plan.elements import WORDS
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Axis, Side, Walk, merged, source_bounds
-from tritensor.kernels.lib.indices import Carry, Divisor, Indexer, Locator, Strides, divide, locate, whole_vectors
+from tritensor.kernels.lib.indices import (
+    Carry,
+    Divisor,
+    Indexer,
+    Locator,
+    Strides,
+    divide,
+    follow,
+    locate,
+    step,
+    whole_vectors,
+)
 from tritensor.kernels.lib.items import advance, load_items, within
 from tritensor.kernels.lib.order import Order, order_for, reordered
 from tritensor.kernels.lib.registers import columns_of, interleave, joined
-from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.patterns.box_search import Capacity, Estimate, Used, best_box
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
 
@@ -69,7 +79,7 @@ class Sheet(NamedTuple):
     twist: int  # a mask; see `_gathered`
 
 
-class Rows(NamedTuple):
+class Locators(NamedTuple):
     """A box as rows of the target."""
 
     starts: Locator
@@ -82,8 +92,8 @@ class Geometry(NamedTuple):
     outer: Locator
     stage: Stage
     sheet: Sheet
-    staged: Rows  # here and in `sheet`, a source stride is one on the stage
-    direct: Rows
+    staged: Locators  # here and in `sheet`, a source stride is one on the stage
+    direct: Locators
     target_skip: int  # items from the target pointer to the first row
     order: Order | tuple[()]
 
@@ -492,8 +502,8 @@ def _schedule(problem: Problem, estimate: Estimate, capacity: Capacity) -> Sched
         indexer.locator(outer),
         stage,
         sheet,
-        Rows(_small(indexer, box.on_stage(staging, rows)), staged_run),
-        Rows(indexer.locator([axes[k] for k in rows]), direct_run),
+        Locators(_small(indexer, box.on_stage(staging, rows)), staged_run),
+        Locators(indexer.locator([axes[k] for k in rows]), direct_run),
         skip,
         order_for(problem, along.boxes.size, across.boxes.size, blocks),
     )

@@ -13,10 +13,9 @@ import triton
 import triton.language as tl
 
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
-from tritensor.kernels.lib.indices import Locator, locate
+from tritensor.kernels.lib.indices import Locator, follow, locate
 from tritensor.kernels.lib.items import advance
 from tritensor.kernels.lib.registers import joined, transpose_words
-from tritensor.kernels.lib.tracks import follow
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, power_of_two
 
 # A column of up to this many items, such as a 3 x 3 filter, is one lane's strip. Each length is a compilation.

@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 
 from tritensor.kernels.costs import streaming_strain
-from tritensor.kernels.lib.indices import Locator, locate
+from tritensor.kernels.lib.indices import Locator, follow, locate
 from tritensor.kernels.lib.items import advance, load_items, within
-from tritensor.kernels.lib.tracks import follow
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, has_dense_target
 
 

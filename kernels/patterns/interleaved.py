@@ -14,10 +14,9 @@ from tritensor._plan.formulas import estimate
 from tritensor._plan.tasks import Copy, Swap
 from tritensor._plan.walk import Axis, Walk, in_units, merged
 from tritensor.kernels.costs import LINE_BYTES, leading, load_wavefronts, source_runs, strain, target_runs
-from tritensor.kernels.lib.indices import Locator, Steps, locate
+from tritensor.kernels.lib.indices import Locator, Steps, follow, locate, step
 from tritensor.kernels.lib.items import advance, load_items, load_words, vectors_at, within
 from tritensor.kernels.lib.registers import columns_of, interleave, unpack_words
-from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, power_of_two
 
 # Items that one lane holds in registers.

@@ -16,11 +16,10 @@ from tritensor._layout.layout import Ints
 from tritensor._plan.tasks import Compare, Fingerprint, Swap
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
 from tritensor.kernels.costs import streaming_strain
-from tritensor.kernels.lib.indices import Divisor, Locator, Steps, below, divide, locate
+from tritensor.kernels.lib.indices import Divisor, Locator, Steps, below, divide, follow, locate, step
 from tritensor.kernels.lib.items import advance, load_items, vectors_at, within
 from tritensor.kernels.lib.order import Order, order_for, reordered
 from tritensor.kernels.lib.registers import reverse_vectors, reverse_word
-from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div, has_dense_target
 
 Axes = tuple[Axis, ...]
@@ -192,7 +191,7 @@ def _tailored(problem: Problem, config: Rows) -> Rows:
     # In a swap the sides change places, and a dense target is no dense source.
     dense_target = has_dense_target(axes) and not isinstance(problem.task, Swap)
     # Only the reductions are short enough of instructions to gain from dropping the mask.
-    whole = isinstance(problem.task, Compare | Fingerprint) and problem.large and _count(axes) % config.lanes == 0
+    whole = problem.task.adds_up and problem.large and _count(axes) % config.lanes == 0
     return replace(config, slabs=slabs, dense_target=dense_target, whole=whole)
 
 

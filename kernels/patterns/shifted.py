@@ -10,10 +10,9 @@ import triton.language as tl
 from tritensor._plan.formulas import estimate
 from tritensor._plan.walk import Walk
 from tritensor.kernels.costs import strain, streaming_strain
-from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, locate, whole_vectors
+from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, follow, locate, step, whole_vectors
 from tritensor.kernels.lib.items import advance, load_items, load_words, vectors_at, within
 from tritensor.kernels.lib.registers import interleave, reverse_word, unpack_words
-from tritensor.kernels.lib.tracks import follow, step
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
 
 

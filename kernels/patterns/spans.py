@@ -16,9 +16,8 @@ from tritensor._plan.formulas import gcd
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Axis, Walk, in_units, merged, source_bounds
 from tritensor.kernels.costs import LINE_BYTES, gather_wavefronts, source_offsets, strain
-from tritensor.kernels.lib.indices import Divisor, Locator, divide, locate
+from tritensor.kernels.lib.indices import Divisor, Locator, divide, follow, locate
 from tritensor.kernels.lib.items import advance, load_items, within
-from tritensor.kernels.lib.tracks import follow
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
 
 

@@ -12,14 +12,13 @@ import triton
 import triton.language as tl
 
 from tritensor._plan.formulas import estimate
-from tritensor._plan.tasks import Compare, Copy
+from tritensor._plan.tasks import Compare
 from tritensor._plan.walk import VECTOR_BYTES, Axis, Walk, in_units, merged
 from tritensor.kernels.costs import LINE_BYTES, leading, source_runs, strain, target_runs
-from tritensor.kernels.lib.indices import Divisor, Locator, below, divide, locate
+from tritensor.kernels.lib.indices import Divisor, Locator, below, divide, follow, locate
 from tritensor.kernels.lib.items import advance, load_items, within
 from tritensor.kernels.lib.order import Order, order_for, reordered
 from tritensor.kernels.lib.registers import interleave, transpose_words
-from tritensor.kernels.lib.tracks import follow
 from tritensor.kernels.schedule import Pattern, Problem, Schedule, ceil_div
 
 _TILE_BYTES = 16384
@@ -226,7 +225,7 @@ def configs(problem: Problem) -> Iterator[Tiles]:
         return
     walk, task, down = found.walk, problem.task, found.down
     source, target, rows, columns, stepped = walk.source, walk.target, found.rows, found.columns, found.stepped
-    terms = isinstance(task, Copy) and task.work and walk.tracks
+    terms = task.terms and walk.tracks
     problem = problem.doubled(-1 if terms and walk.item_bytes == 1 else problem.block_doublings)
     # Every pair of widths is another compilation, so 4 bytes is offered only beside 16.
     for source_bytes, target_bytes in ((16, 16), (16, 4), (4, 16), (16, 1), (1, 16), (1, 1)):

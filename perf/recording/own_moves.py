@@ -12,9 +12,9 @@ from tritensor._layout.layout import Ints, Layout
 from tritensor._moves.crop import Crop
 from tritensor._moves.flip import Flip, FlipByLength
 from tritensor._moves.join import Join
+from tritensor._moves.move import Call, watchers
 from tritensor._moves.roll import Roll
 from tritensor._moves.row_rules import DotRows, SumRows, TakeRows
-from tritensor._moves.watching import Call, watchers
 from tritensor._plan.forms import CPU, Form
 from tritensor._selection import executor_for
 from tritensor.perf.arrays import Strided

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tritensor._layout.overlap import overlaps_itself
+from tritensor._layout.layout import overlaps_itself
 
 
 @settings(max_examples=600)

@@ -11,13 +11,13 @@ from tritensor._arrays.devices import CPU
 from tritensor._arrays.operand import Operand
 from tritensor._arrays.untraced import untraced
 from tritensor._comparing.criteria import ZERO, Criterion, criterion_of
+from tritensor._comparing.plans import plan_compare
 from tritensor._comparing.reports import Comparison
 from tritensor._comparing.totals import run_jobs
 from tritensor._layout.layout import Ints
 from tritensor._moves.transfer import packed_copy
 from tritensor._plan.differences import NORM_WORDS, Totals
 from tritensor._plan.forms import check_same_device
-from tritensor._plan.planner import plan_compare
 from tritensor._plan.squares import root_of_ratio
 from tritensor._plan.tasks import TOTALS, Compare
 from tritensor._selection import executor_for

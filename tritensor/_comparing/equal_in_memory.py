@@ -4,13 +4,13 @@ from typing import Any
 
 from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
+from tritensor._comparing.plans import plan_equal
 from tritensor._moves.extras import NO_EXTRAS
 from tritensor._moves.in_memory import check_writable
+from tritensor._moves.move import Call, notify, watchers
 from tritensor._moves.planner import plan_copy
-from tritensor._moves.watching import Call, notify, watchers
 from tritensor._plan.elements import BOOL, promote
 from tritensor._plan.forms import Form, check_same_device, form_of
-from tritensor._plan.planner import plan_equal
 from tritensor._selection import executor_for
 
 

@@ -1,7 +1,10 @@
 """Pairing the leaves of two states by name, and noticing where one name hides two structures."""
 
+import re
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from tritensor._comparing.states import End, Step, container_of
@@ -79,3 +82,40 @@ def _steps_by_span(end: End) -> dict[range, Step]:
         span = range(start, start + len(str(step.key)) + 1)
         spans[span], start = step, span.stop
     return spans
+
+
+# A prefix ends at one of a name's first few separators.
+_BOUNDARY = re.compile(r"^|(?<=[./:_-])")
+_MOST_CUTS = 16
+# A suffix that more names share, such as "weight", says nothing about which belong together.
+_MOST_CANDIDATES = 4
+
+
+class Prefixes(NamedTuple):
+    actual: str
+    expected: str
+    matches: int  # the names that would pair up with these taken off
+
+
+def likely_prefixes(unexpected: Sequence[str], missing: Sequence[str]) -> Prefixes | None:
+    """None unless one pair of prefixes explains half of the names on the side that has fewer."""
+    prefixes_of = defaultdict(list)
+    for name in unexpected:
+        for prefix, rest in _cuts(name):
+            prefixes_of[rest].append(prefix)
+    votes = Counter[tuple[str, str]]()
+    for name in missing:
+        for prefix, rest in _cuts(name):
+            if rest in prefixes_of:
+                votes.update((theirs, prefix) for theirs in prefixes_of[rest][:_MOST_CANDIDATES])
+                break
+    for (actual, expected), matches in votes.most_common(1):
+        if 2 * matches >= min(len(unexpected), len(missing)):
+            return Prefixes(actual, expected, matches)
+    return None
+
+
+def _cuts(name: str) -> Iterator[tuple[str, str]]:
+    """Shortest prefix first: ("", "a.b"), then ("a.", "b")."""
+    places = (boundary.end() for boundary in islice(_BOUNDARY.finditer(name), _MOST_CUTS))
+    return ((name[:place], name[place:]) for place in places if place < len(name))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tritensor._comparing.prefixes import likely_prefixes
+from tritensor._comparing.matching import likely_prefixes
 from tritensor._layout.layout import Ints
 
 # Of each kind of difference, in a printed report.

@@ -11,10 +11,10 @@ import numpy as np
 
 from tritensor._arrays import kinds
 from tritensor._arrays.operand import Operand
+from tritensor._comparing.plans import plan_fingerprint
 from tritensor._comparing.states import Plain, check_leaf, naming
 from tritensor._comparing.totals import Job, run_jobs
 from tritensor._layout.layout import Ints
-from tritensor._plan.planner import plan_fingerprint
 from tritensor._selection import executor_for
 
 VERSION = 1

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 
-from tritensor._comparing.prefixes import likely_prefixes
+from tritensor._comparing.matching import likely_prefixes
 from tritensor._comparing.reports import (
     Comparison,
     StateComparison,

@@ -18,24 +18,24 @@ from tritensor._moves.extras import SAMPLES, STARTS, Extras, given
 from tritensor._moves.move import Box, Move, Rule, checked, from_the_end
 from tritensor._plan.forms import Form
 from tritensor._plan.regions import Window
-from tritensor._types import Array, DType, Kind, MemoryFormat, Number, Out, Term
+from tritensor._types import Alike, Array, DType, MemoryFormat, Number, NumberOrArray, Out
 
 
 @overload
 def crop(
-    x: Kind,
+    x: Alike,
     starts: IntsLike | Array,
     size: IntsLike,
     *,
     fill: Number = 0,
     flip: IntsLike = (),
     samples: Array | None = None,
-    scale: Term | None = None,
-    bias: Term | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
     out: None = None,
-) -> Kind: ...
+) -> Alike: ...
 @overload
 def crop(
     x: Array,
@@ -45,8 +45,8 @@ def crop(
     fill: Number = 0,
     flip: IntsLike = (),
     samples: Array | None = None,
-    scale: Term | None = None,
-    bias: Term | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
     out: Out,
@@ -60,8 +60,8 @@ def crop(
     fill: Number = 0,
     flip: IntsLike = (),
     samples: Array | None = None,
-    scale: Term | None = None,
-    bias: Term | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
     out: Array | None = None,

@@ -19,22 +19,22 @@ from tritensor._moves.extras import LENGTHS, NO_EXTRAS, SAMPLES, Extras, given
 from tritensor._moves.move import Box, Move, Rule, checked, from_the_end
 from tritensor._plan.forms import Form
 from tritensor._plan.regions import Window
-from tritensor._types import Array, DType, Kind, MemoryFormat, Out, Term
+from tritensor._types import Alike, Array, DType, MemoryFormat, NumberOrArray, Out
 
 
 @overload
 def flip(
-    x: Kind,
+    x: Alike,
     dims: IntsLike,
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
-    scale: Term | None = None,
-    bias: Term | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
     samples: Array | None = None,
     lengths: Array | None = None,
     out: None = None,
-) -> Kind: ...
+) -> Alike: ...
 @overload
 def flip(
     x: Array,
@@ -42,8 +42,8 @@ def flip(
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
-    scale: Term | None = None,
-    bias: Term | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
     samples: Array | None = None,
     lengths: Array | None = None,
     out: Out,
@@ -55,8 +55,8 @@ def flip(
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
-    scale: Term | None = None,
-    bias: Term | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
     samples: Array | None = None,
     lengths: Array | None = None,
     out: Array | None = None,
@@ -80,22 +80,22 @@ def flip(
 
 @overload
 def copy(
-    x: Kind,
+    x: Alike,
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
-    scale: Term | None = None,
-    bias: Term | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
     out: None = None,
-) -> Kind: ...
+) -> Alike: ...
 @overload
 def copy(
     x: Array,
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
-    scale: Term | None = None,
-    bias: Term | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
     out: Out,
 ) -> Out: ...
 @fx_leaf
@@ -104,8 +104,8 @@ def copy(
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
-    scale: Term | None = None,
-    bias: Term | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
     out: Array | None = None,
 ) -> Array:
     """`x * scale + bias`, restrided and cast in one pass. It is the same kind of array as `x`, or `out` itself.
@@ -136,7 +136,7 @@ def flip_(x: Out, dims: IntsLike) -> Out:
 
 
 @fx_leaf
-def contiguous(x: Kind, memory_format: MemoryFormat = "contiguous") -> Kind:
+def contiguous(x: Alike, memory_format: MemoryFormat = "contiguous") -> Alike:
     """`x` itself if it is already in that format, else a copy that is.
 
     >>> import numpy as np, tritensor as tt

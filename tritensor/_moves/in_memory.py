@@ -11,8 +11,7 @@ from tritensor._caches import WeighedCache
 from tritensor._layout.layout import check_shape
 from tritensor._moves import planner
 from tritensor._moves.extras import EXTRAS, NO_EXTRAS, Extras, described
-from tritensor._moves.move import Check, Move, Reduction, Rule, Step, check_distinct
-from tritensor._moves.watching import Call, notify, watchers
+from tritensor._moves.move import Call, Check, Move, Reduction, Rule, Step, check_distinct, notify, watchers
 from tritensor._plan.forms import VECTOR_BYTES, Form
 from tritensor._plan.regions import Plan
 from tritensor._selection import executor_for

@@ -16,20 +16,20 @@ from tritensor._moves.extras import NO_EXTRAS, Extras
 from tritensor._moves.move import Box, Move, Rule, Step, checked
 from tritensor._plan.elements import Element, promote
 from tritensor._plan.forms import Form
-from tritensor._types import Array, DType, Kind, MemoryFormat, Out
+from tritensor._types import Alike, Array, DType, MemoryFormat, Out
 
 _PARTS_A_LAUNCH = 32
 
 
 @overload
 def cat(
-    arrays: Sequence[Kind],
+    arrays: Sequence[Alike],
     dim: SupportsIndex = 0,
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
     out: None = None,
-) -> Kind: ...
+) -> Alike: ...
 @overload
 def cat(
     arrays: Sequence[Array],
@@ -59,13 +59,13 @@ def cat(
 
 @overload
 def stack(
-    arrays: Sequence[Kind],
+    arrays: Sequence[Alike],
     dim: SupportsIndex = 0,
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "preserve",
     out: None = None,
-) -> Kind: ...
+) -> Alike: ...
 @overload
 def stack(
     arrays: Sequence[Array],

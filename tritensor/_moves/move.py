@@ -11,8 +11,7 @@ from tritensor._arrays.operand import Operand
 from tritensor._executor import Executor
 from tritensor._layout import formats
 from tritensor._layout.arguments import wrap_dims
-from tritensor._layout.layout import Ints, Layout
-from tritensor._layout.overlap import SEARCH_LIMIT
+from tritensor._layout.layout import SEARCH_LIMIT, Ints, Layout
 from tritensor._moves.extras import EXTRAS, Extras, check_broadcasts
 from tritensor._plan.elements import FLOAT32, Element, check_cast
 from tritensor._plan.forms import Form, check_same_device
@@ -185,3 +184,21 @@ def _check_out(out: Form, shape: Ints, wanted: Element | None, memory_format: st
         raise ValueError(f"memory_format {memory_format!r} contradicts the strides of out; leave memory_format out")
     check_broadcasts("the input", shape, out.shape)
     check_distinct(out)
+
+
+class Call(NamedTuple):
+    """A move, with the forms of its arrays."""
+
+    move: Move | None  # None for `equal`
+    sources: Sequence[Form]
+    extras: Extras  # with forms in place of arrays
+    result: Form  # for `equal`, the other side
+
+
+# How `tritensor.perf.record` sees the calls of every thread. With none, a call pays for one test of a list.
+watchers: list[Callable[[Call], None]] = []
+
+
+def notify(call: Call) -> None:
+    for watcher in list(watchers):
+        watcher(call)

@@ -8,8 +8,7 @@ from tritensor._caches import cached, lazy
 from tritensor._layout import views
 from tritensor._layout.layout import Ints, Layout
 from tritensor._moves.extras import EXTRAS, Extras, check_leads
-from tritensor._moves.move import Box, Move, Reduction
-from tritensor._moves.watching import Call
+from tritensor._moves.move import Box, Call, Move, Reduction
 from tritensor._plan import formulas
 from tritensor._plan.elements import Element, working_float
 from tritensor._plan.forms import VECTOR_BYTES, Form
@@ -131,7 +130,7 @@ def reads_where_it_writes(plan: Plan, role: int | str, distance: int) -> bool:
     for region in plan.regions:
         if isinstance(role, int) and region.source != role:
             continue
-        walk, terms = region.walk, region.task.terms if isinstance(region.task, Copy) else ()
+        walk, terms = region.walk, region.task.terms
         place = 0 if isinstance(role, int) else next((2 + term.track for term in terms if term.name == role), None)
         if region.windows or place is None:
             return False

@@ -15,7 +15,7 @@ from tritensor._moves import route
 from tritensor._moves.extras import NO_EXTRAS, Extras
 from tritensor._moves.move import Box, Move, Rule, Step, checked, from_the_end
 from tritensor._plan.forms import Form
-from tritensor._types import Array, DType, Kind, MemoryFormat, Out
+from tritensor._types import Alike, Array, DType, MemoryFormat, Out
 
 Axes = SupportsIndex | Sequence[IntsLike] | None
 
@@ -25,14 +25,14 @@ _FEW_BOXES, _MOST_BOXES, _LEAST_BOX_ELEMENTS = 32, 1024, 2**12
 
 @overload
 def roll(
-    x: Kind,
+    x: Alike,
     shifts: IntsLike,
     dims: Axes = None,
     *,
     dtype: DType | None = None,
     memory_format: MemoryFormat = "contiguous",
     out: None = None,
-) -> Kind: ...
+) -> Alike: ...
 @overload
 def roll(
     x: Array,

@@ -15,13 +15,13 @@ from tritensor._moves.extras import Extras
 from tritensor._moves.move import Move, Rule, checked
 from tritensor._moves.row_rules import SumRows, TakeRows
 from tritensor._plan.forms import Form
-from tritensor._types import Array, DType, Kind, Out
+from tritensor._types import Alike, Array, DType, Out
 
 
 @overload
 def take_rows(
-    x: Kind, index: Array, *, weights: Array | None = None, dtype: DType | None = None, out: None = None
-) -> Kind: ...
+    x: Alike, index: Array, *, weights: Array | None = None, dtype: DType | None = None, out: None = None
+) -> Alike: ...
 @overload
 def take_rows(x: Array, index: Array, *, weights: Array | None = None, dtype: DType | None = None, out: Out) -> Out: ...
 @fx_leaf
@@ -41,14 +41,14 @@ def take_rows(
 
 @overload
 def sum_rows(
-    x: Kind,
+    x: Alike,
     index: Array,
     size: SupportsIndex,
     *,
     weights: Array | None = None,
     dtype: DType | None = None,
     out: None = None,
-) -> Kind: ...
+) -> Alike: ...
 @overload
 def sum_rows(
     x: Array, index: Array, size: SupportsIndex, *, weights: Array | None = None, dtype: DType | None = None, out: Out

@@ -20,11 +20,11 @@ from tritensor._moves.extras import NO_EXTRAS, Extras, given
 from tritensor._moves.flip import check_flip
 from tritensor._moves.move import Move
 from tritensor._plan.forms import Form
-from tritensor._types import DType, Kind, Term
+from tritensor._types import Alike, DType, NumberOrArray
 
 
 @fx_leaf
-def split(x: Kind, sizes: IntsLike, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
+def split(x: Alike, sizes: IntsLike, dim: SupportsIndex = 0) -> tuple[Alike, ...]:
     """The views of `torch.split`. Backward writes the gradients of all of them in one launch, in the layout of `x`.
 
     >>> import numpy as np, tritensor as tt
@@ -45,7 +45,7 @@ def split(x: Kind, sizes: IntsLike, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
 
 
 @fx_leaf
-def unbind(x: Kind, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
+def unbind(x: Alike, dim: SupportsIndex = 0) -> tuple[Alike, ...]:
     """The views of `torch.unbind`, with the backward of `split`.
 
     >>> import numpy as np, tritensor as tt
@@ -58,8 +58,13 @@ def unbind(x: Kind, dim: SupportsIndex = 0) -> tuple[Kind, ...]:
 
 @fx_leaf
 def reshape(
-    x: Kind, shape: IntsLike, *, dtype: DType | None = None, scale: Term | None = None, bias: Term | None = None
-) -> Kind:
+    x: Alike,
+    shape: IntsLike,
+    *,
+    dtype: DType | None = None,
+    scale: NumberOrArray | None = None,
+    bias: NumberOrArray | None = None,
+) -> Alike:
     """A view where torch gives one and nothing else is asked. Otherwise one pass, to a contiguous result.
 
     `scale` and `bias` broadcast to `x`.

@@ -7,13 +7,13 @@ from math import prod
 import numpy as np
 
 from tritensor._numpy.blocks import Array, blocks, distinct
-from tritensor._numpy.copying import Job, Move
+from tritensor._numpy.copying import Copier, Job
 
 # Smaller samples are taken several at a time.
 _LEAST_ITEMS = 2**15
 
 
-def chosen_jobs(move: Move, arrays: tuple[Array, ...], mask: Array | None, wanted: bool | None) -> Iterator[Job]:
+def chosen_jobs(move: Copier, arrays: tuple[Array, ...], mask: Array | None, wanted: bool | None) -> Iterator[Job]:
     """The move over the target, the source and any terms, wherever `mask` is `wanted`."""
     if mask is None:
         yield move, arrays
@@ -29,7 +29,7 @@ def chosen_jobs(move: Move, arrays: tuple[Array, ...], mask: Array | None, wante
             yield partial(_where_chosen, move), (*parts, np.broadcast_to(chosen, parts[0].shape))
 
 
-def _where_chosen(move: Move, target: Array, *others: Array) -> None:
+def _where_chosen(move: Copier, target: Array, *others: Array) -> None:
     everything = np.empty(target.shape, target.dtype)
     move(everything, *others[:-1])
     np.copyto(target, everything, where=others[-1])

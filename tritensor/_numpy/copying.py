@@ -10,21 +10,21 @@ from math import ceil, gcd
 import numpy as np
 
 from tritensor._arrays.dtypes import numpy_dtype
-from tritensor._numpy.blocks import Array, blocks_of, count_blocks, distinct, in_blocks
+from tritensor._numpy.blocks import Array, Block, blocks_of, count_blocks, distinct, in_blocks
 from tritensor._numpy.casts import cast, resolve
 from tritensor._numpy.converters import convert, converter
-from tritensor._numpy.restriding import LONG_RUN_BYTES, assign, needs_no_trick, packed, restride
+from tritensor._numpy.restriding import LONG_RUN_BYTES, assign, forwards, needs_no_trick, packed, restride
 from tritensor._numpy.threads import PIECES_PER_THREAD, run_pieces, thread_count
 from tritensor._plan.elements import Element
 from tritensor._plan.formulas import estimate
 from tritensor._plan.tasks import Copy
 from tritensor._plan.walk import Walk
 
-__all__ = ["Job", "Move", "assign", "move_for", "run_moves"]
+__all__ = ["Copier", "Job", "assign", "move_for", "run_moves"]
 
 # Takes the target, then the source, then any terms. Their dims are a walk's axes, slowest first.
-Move = Callable[..., object]
-Job = tuple[Move, tuple[Array, ...]]
+Copier = Callable[..., object]
+Job = tuple[Copier, tuple[Array, ...]]
 
 # Below this, setting up any of the tricks costs more than it saves.
 _FEW_ITEMS = 4096
@@ -33,7 +33,7 @@ _MOST_BLOCKS_PER_PIECE = 32
 
 
 @estimate
-def move_for(walk: Walk, task: Copy) -> Move:
+def move_for(walk: Walk, task: Copy) -> Copier:
     """A copy on one thread, which is right for any box cut from the walk's arrays, at any alignment.
 
     One that casts may warn of overflow, unless it is run `quietly`, as `run_moves` does.
@@ -124,3 +124,19 @@ def _in_long_rows(values: Array, term: Array) -> tuple[Array, Array]:
         return values, term
     pixels = gcd(values.shape[-2], 256)
     return values.reshape(*values.shape[:-2], -1, pixels * values.shape[-1]), np.tile(term, pixels)
+
+
+def swap(walk: Walk, first: Array, second: Array) -> None:
+    """The two sides change places. The second ascends, and the first is its mirror image."""
+    turn = forwards(first)
+
+    def swap_block(block: Block) -> None:
+        # The two may interleave in memory, and NumPy would then copy one aside anyway.
+        sides = first[block], second[block]
+        to_first, to_second = np.empty((2, *sides[0].shape), first.dtype)
+        restride(to_first, sides[1][turn])
+        restride(to_second, sides[0])
+        restride(sides[0][turn], to_first)
+        restride(sides[1], to_second)
+
+    run_pieces(swap_block, blocks_of(first, 2 * walk.item_bytes))

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tritensor._arrays.operand import Operand
-from tritensor._executor import Executor, Extras
+from tritensor._executor import Arguments, Executor
 from tritensor._numpy import copying, rows
 from tritensor._numpy.choosing import chosen_jobs
 from tritensor._numpy.compare import add_differences
+from tritensor._numpy.copying import swap
 from tritensor._numpy.equal import all_equal
 from tritensor._numpy.fingerprint import add_sums
 from tritensor._numpy.regions import HostRegion, view_at
-from tritensor._numpy.swap import swap
 from tritensor._numpy.threads import quietly
 from tritensor._numpy.windows import window_jobs
 from tritensor._plan.regions import Plan
@@ -22,7 +22,7 @@ _FEW_BYTES = 2**16
 
 
 class NumpyExecutor(Executor):
-    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Arguments = ()) -> None:
         prepared = plan.prepared.get(self)
         if prepared is None:
             prepared = plan.prepared[self] = plan.prepare("numpy", _prepared)
@@ -55,7 +55,7 @@ def _prepared(plan: Plan) -> tuple[tuple[HostRegion, ...], bool]:
     return regions, plain and isinstance(plan.regions[0].task, Copy) and plan.traffic < _FEW_BYTES
 
 
-def _jobs(each: HostRegion, arrays: Sequence[Operand], extras: Extras) -> Iterable[copying.Job]:
+def _jobs(each: HostRegion, arrays: Sequence[Operand], extras: Arguments) -> Iterable[copying.Job]:
     source, target = arrays[each.region.source].address, arrays[-1].address
     if not extras:
         return [(each.move, (view_at(target, each.target), view_at(source, each.source)))]

@@ -43,7 +43,7 @@ class HostRegion(NamedTuple):
     region: Region
     source: View
     target: View
-    move: copying.Move
+    move: copying.Copier
     tracks: tuple[View, ...]
 
     @classmethod

@@ -1,4 +1,1 @@
-"""The planner: from two layouts to the simplest walk over both, and the kernel that suits it.
-
-Pure functions on the standard library alone, so every executor gets the same plan.
-"""
+"""What a call is planned in: forms, walks, tasks and regions. It uses the standard library alone."""

@@ -7,8 +7,7 @@ from math import prod
 from tritensor._caches import CACHE_SIZE as CACHE_SIZE
 from tritensor._caches import lazy
 from tritensor._layout import formats
-from tritensor._layout.layout import Ints, Layout, check_shape, reach
-from tritensor._layout.overlap import overlaps_itself
+from tritensor._layout.layout import Ints, Layout, check_shape, overlaps_itself, reach
 from tritensor._plan.elements import Element
 
 CPU = "cpu"

@@ -11,7 +11,7 @@ from tritensor._layout.layout import Ints
 from tritensor._plan.elements import WORDS
 from tritensor._plan.forms import Form
 from tritensor._plan.formulas import gcd
-from tritensor._plan.tasks import Copy, Dot, Sum, Task, Writing, traffic
+from tritensor._plan.tasks import Copy, Dot, Sum, Task, traffic
 from tritensor._plan.walk import Axis, Side, Walk
 
 # What a track of indices is a track of.
@@ -58,7 +58,7 @@ class Region(NamedTuple):
 
     @property
     def sample_tracks(self) -> Ints:
-        return self.task.sample_tracks if isinstance(self.task, Copy) else ()
+        return self.task.sample_tracks
 
     @property
     def moves_rows(self) -> bool:
@@ -84,7 +84,7 @@ class Region(NamedTuple):
 
     @property
     def chooses(self) -> bool:
-        return isinstance(self.task, Copy) and self.task.chooses
+        return self.task.chooses
 
     @property
     def traffic(self) -> int:
@@ -112,7 +112,7 @@ class Plan:
     @property
     def writes(self) -> bool:
         """Otherwise it only reads its two sides, and sums them up in its first extra."""
-        return isinstance(self.regions[0].task, Writing)
+        return self.regions[0].task.writes
 
     @property
     def traffic(self) -> int:

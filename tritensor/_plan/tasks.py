@@ -3,6 +3,7 @@
 Besides the two sides, a task may take extras: arrays and numbers.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -45,11 +46,43 @@ class Argument:
         return self.use in ("times", "plus")
 
 
+class Task(ABC):
+    """What planning asks of any task. The answers here are those of one that takes no terms and no samples."""
+
+    kernel: ClassVar[str]  # the name of its file in `kernels`, and of the function there
+    writes: ClassVar[bool] = False  # its target; the others only read their two sides, and write to their first extra
+    adds_up: ClassVar[bool] = False  # it keeps 64-bit totals, and so takes several registers for even a narrow item
+
+    @property
+    @abstractmethod
+    def extras(self) -> ExtraElements: ...
+
+    @property
+    def terms(self) -> tuple[Argument, ...]:
+        return ()
+
+    @property
+    def sample_tracks(self) -> Ints:
+        """Those of the values that it reads for each sample."""
+        return ()
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether it has windows or choices, and so needs more than the plain kernel."""
+        return False
+
+    @property
+    def chooses(self) -> bool:
+        """Whether it writes only some of its items, and finds out which at run time. Its twin writes the rest."""
+        return False
+
+
 @dataclass(frozen=True)
-class Copy:
+class Copy(Task):
     """Casts the source into the target, perhaps scaled and biased on the way."""
 
     kernel: ClassVar = "copy"
+    writes: ClassVar = True
 
     arguments: tuple[Argument, ...] = ()
     work: Element | None = None  # the dtype that terms are applied in, if there are any
@@ -83,7 +116,6 @@ class Copy:
 
     @cached_property
     def sample_tracks(self) -> Ints:
-        """Those of the values that it reads for each sample."""
         return tuple(each.track for each in (self.choices, self.shifts) if each)
 
     @property
@@ -93,12 +125,10 @@ class Copy:
 
     @property
     def has_samples(self) -> bool:
-        """Whether it has windows or choices, and so needs more than the plain kernel."""
         return self.windows > 0 or self.wanted is not None
 
     @property
     def chooses(self) -> bool:
-        """Whether it writes only some of its items, and finds out which at run time. Its twin writes the rest."""
         return self.wanted is not None or (self.windows > 0 and self.outside == "kept")
 
     def _first(self, use: Use) -> Argument | None:
@@ -106,15 +136,16 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Swap:
+class Swap(Task):
     """The two sides, which mirror each other, change places."""
 
     kernel: ClassVar = "swap"
+    writes: ClassVar = True
     extras: ClassVar[ExtraElements] = ()
 
 
 @dataclass(frozen=True)
-class Equal:
+class Equal(Task):
     """Clears a flag if any pair differs."""
 
     kernel: ClassVar = "equal"
@@ -131,13 +162,14 @@ Tolerance = Literal["absolute", "relative", "huge", "norm"]
 
 
 @dataclass(frozen=True)
-class Compare:
+class Compare(Task):
     """Measures how the pairs differ, given rtol and atol. Its track is the row-major position.
 
     `differences.py` says what its totals hold.
     """
 
     kernel: ClassVar = "compare"
+    adds_up: ClassVar = True
     extras: ClassVar[ExtraElements] = (WORDS[8], float, float)
 
     work: Element  # float32 or float64
@@ -165,23 +197,25 @@ class Compare:
 
 
 @dataclass(frozen=True)
-class Fingerprint:
+class Fingerprint(Task):
     """Adds the source into the two sums of docs/fingerprint.md. Its track is the row-major position in bytes."""
 
     kernel: ClassVar = "fingerprint"
+    adds_up: ClassVar = True
     extras: ClassVar[ExtraElements] = (WORDS[8],)
 
     bools: bool  # every non-zero byte counts as 1
 
 
 @dataclass(frozen=True)
-class Sum:
+class Sum(Task):
     """Writes the weighted sum of the source's rows on each target row's chain; see `chains.py`.
 
     Its tracks are those of the table and of any weights, and last the number of the target's row.
     """
 
     kernel: ClassVar = "sum_rows"
+    writes: ClassVar = True
 
     work: Element
     link: Element
@@ -194,7 +228,7 @@ class Sum:
 
 
 @dataclass(frozen=True)
-class Link:
+class Link(Task):
     """Makes a table of chains from its two sides: a sorted index, and the entry that each came from."""
 
     kernel: ClassVar = "link"
@@ -208,7 +242,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Dot:
+class Dot(Task):
     """Sums the products of the pairs in each row. Its extras and its first tracks are the result and the index."""
 
     kernel: ClassVar = "dot_rows"
@@ -221,10 +255,6 @@ class Dot:
     def extras(self) -> ExtraElements:
         return self.result, self.index
 
-
-Task = Copy | Swap | Equal | Compare | Fingerprint | Sum | Link | Dot
-# The others only read their two sides, and write to their first extra.
-Writing = Copy | Swap | Sum
 
 PLAIN_COPY = Copy()
 

@@ -16,8 +16,7 @@ from tritensor._arrays.torch_tensors import check_strided, element_of
 from tritensor._arrays.untraced import constant_when_traced, untraced
 from tritensor._comparing.equal_in_memory import check_equal
 from tritensor._layout import formats
-from tritensor._layout.layout import Ints
-from tritensor._layout.overlap import overlaps_itself
+from tritensor._layout.layout import Ints, overlaps_itself
 from tritensor._moves import in_memory
 from tritensor._moves.extras import EXTRAS, Extras, described
 from tritensor._moves.move import Check

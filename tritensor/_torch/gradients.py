@@ -17,9 +17,8 @@ from tritensor._layout.formats import stride_order
 from tritensor._layout.layout import Ints
 from tritensor._moves import in_memory
 from tritensor._moves.extras import EXTRAS, NO_EXTRAS, Extras
-from tritensor._moves.move import Check, Move, Rule
+from tritensor._moves.move import Call, Check, Move, Rule
 from tritensor._moves.row_rules import DotRows, SumRows, TakeRows
-from tritensor._moves.watching import Call
 from tritensor._plan.elements import ELEMENTS, Element, working_float
 from tritensor._torch import operators
 

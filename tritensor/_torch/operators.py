@@ -18,9 +18,8 @@ from tritensor._comparing import equal_in_memory
 from tritensor._layout.layout import Layout
 from tritensor._moves import in_memory
 from tritensor._moves.extras import EXTRAS, NO_EXTRAS, Extras
-from tritensor._moves.move import Move, Rule
+from tritensor._moves.move import Call, Move, Rule, notify, watchers
 from tritensor._moves.row_rules import TakeRows
-from tritensor._moves.watching import Call, notify, watchers
 from tritensor._plan.forms import VECTOR_BYTES, Form
 
 LIBRARY = torch.library.Library("tritensor", "DEF")

@@ -7,7 +7,7 @@ from typing import Any
 from tritensor._arrays.devices import gpu_index
 from tritensor._arrays.operand import Operand
 from tritensor._caches import clear_caches
-from tritensor._executor import Executor, Extras
+from tritensor._executor import Arguments, Executor
 from tritensor._optional import require
 from tritensor._plan.regions import Plan
 from tritensor._triton import grids, internals, tuning
@@ -24,7 +24,7 @@ class GpuExecutor(Executor):
         """With no setting, each plan gets the tuned one for its card, or else the default."""
         self._setting = setting
 
-    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Arguments = ()) -> None:
         launches = plan.prepared.get(self)
         if launches is None:
             on = arrays[-1].form.device, self._setting

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tritensor._arrays.operand import Operand
-from tritensor._executor import Executor, Extras
+from tritensor._executor import Arguments, Executor
 from tritensor._plan.regions import Plan
 from tritensor._triton.internals import interpret_programs
 from tritensor._triton.launch import Launch, launches_for
@@ -24,7 +24,7 @@ class InterpreterExecutor(Executor):
     def launches_of(self, plan: Plan) -> list[Launch]:
         return launches_for(plan, self._native_float8, self._setting)
 
-    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Arguments = ()) -> None:
         for launch in self.launches_of(plan):
             arguments = launch.arguments(arrays, extras)
             for place, alignment in launch.variant.alignments:

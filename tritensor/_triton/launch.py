@@ -9,12 +9,12 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from tritensor._arrays.operand import Operand
-from tritensor._executor import Extras
+from tritensor._executor import Arguments
 from tritensor._layout.layout import Ints
 from tritensor._plan.elements import Element
 from tritensor._plan.forms import VECTOR_BYTES
 from tritensor._plan.regions import Plan, Region
-from tritensor._plan.tasks import Copy, Sum, Swap, Writing
+from tritensor._plan.tasks import Copy, Sum, Swap
 from tritensor._plan.walk import Axis
 from tritensor._triton.scheduling import Scheduled, scheduled
 from tritensor.kernels.lib.indices import Indexer
@@ -58,12 +58,12 @@ class Launch(NamedTuple):
     @property
     def writes(self) -> bool:
         """Otherwise it is a reduction."""
-        return isinstance(self.regions[0].region.task, Writing)
+        return self.regions[0].region.task.writes
 
-    def arguments(self, arrays: Sequence[Operand], extras: Extras) -> tuple[Any, ...]:
+    def arguments(self, arrays: Sequence[Operand], extras: Arguments) -> tuple[Any, ...]:
         return tuple([arrays[index].address + start for index, start in self.pointers]), as_numbers(extras), self.slots
 
-    def accesses(self, arrays: Sequence[Operand], extras: Extras) -> tuple[list[Operand], list[Operand]]:
+    def accesses(self, arrays: Sequence[Operand], extras: Arguments) -> tuple[list[Operand], list[Operand]]:
         """What it may read, and what it may write."""
         task, target = self.regions[0].region.task, arrays[-1]
         sources = [arrays[index] for index in sorted({each.region.source for each in self.regions})]
@@ -114,7 +114,7 @@ def launches_for(plan: Plan, native_float8: bool, setting: Setting) -> list[Laun
     return [*launches, _launch(waiting, setting)]
 
 
-def as_numbers(extras: Extras) -> tuple[float, ...]:
+def as_numbers(extras: Arguments) -> tuple[float, ...]:
     return tuple([extra.address if isinstance(extra, Operand) else extra for extra in extras])
 
 
@@ -234,7 +234,7 @@ def _bytes_of(types: tuple[Any, ...] | str) -> int:
 
 def _term_alignments(region: Region) -> Iterator[tuple[Ints, int]]:
     """A term's pointer is its array's address, wherever the walk starts."""
-    for term in region.task.terms if isinstance(region.task, Copy) else ():
+    for term in region.task.terms:
         if term.element:
             side = region.walk.tracks[term.track]
             if (side.phase - side.start) % VECTOR_BYTES == 0:

@@ -1,5 +1,6 @@
 """What `explain` gathers and returns."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,13 +13,50 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 
 from tritensor._arrays.operand import Operand
-from tritensor._executor import DryExecutor, Extras
+from tritensor._executor import Arguments, DryExecutor
 from tritensor._plan.elements import Element
 from tritensor._plan.regions import Plan
-from tritensor._triton import grids, machine_code, tuning
+from tritensor._triton import grids, tuning
+from tritensor._triton.internals import cuobjdump
 from tritensor._triton.launch import Launch, launches_for
 from tritensor._triton.targets import compiled_for, has_native_float8, target_name
 from tritensor.kernels.schedule import DEFAULT_SETTING
+
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
+_ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    """Counts taken from a kernel's NVIDIA machine code. They need no GPU, and they are not timings."""
+
+    instructions: int
+    per_block: int  # instructions in the loop over blocks, or all of them where there is no loop
+    registers: int
+    spilled: bool
+    load_bytes: tuple[int, ...]  # the widths of global loads, less polls of the flag
+    store_bytes: tuple[int, ...]
+
+
+def _inspected(compiled: Any) -> MachineCode:
+    listing = cuobjdump(compiled, "-sass", "-res-usage")
+    code = [(int(at, 16), name, rest) for at, name, rest in _INSTRUCTION.findall(listing) if name != "NOP"]
+    names = [name for _, name, _ in code]
+    jumps = [(int(rest.split()[-1], 16), at) for at, name, rest in code if name.startswith("BRA")]
+    loops = [sum(start <= at <= end for at, _, _ in code) for start, end in jumps if start < end]
+    return MachineCode(
+        instructions=len(code),
+        per_block=max(loops, default=len(code)),
+        registers=int(re.findall(r"REG:(\d+)", listing)[0]),
+        spilled=any(name.startswith(("LDL", "STL")) for name in names),
+        load_bytes=_widths([name for name in names if name.startswith("LDG") and "STRONG" not in name]),
+        store_bytes=_widths([name for name in names if name.startswith("STG")]),
+    )
+
+
+def _widths(names: list[str]) -> tuple[int, ...]:
+    widths = {next((_ACCESS_BYTES[part] for part in name.split(".") if part in _ACCESS_BYTES), 4) for name in names}
+    return tuple(sorted(widths, reverse=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +74,8 @@ class CompiledLaunch:
         return Plan(tuple(each.region for each in self.launch.regions))
 
     @cached_property
-    def code(self) -> machine_code.MachineCode:
-        return machine_code.inspect(self.compiled)
+    def code(self) -> MachineCode:
+        return _inspected(self.compiled)
 
     @property
     def instruction_cost(self) -> float:
@@ -97,7 +135,7 @@ class Recorder(DryExecutor):
         self._target, self._gpu = target, gpu
         self.report = Report(target_name(target), [])
 
-    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Extras = ()) -> None:
+    def run(self, plan: Plan, arrays: Sequence[Operand], extras: Arguments = ()) -> None:
         setting = DEFAULT_SETTING if self._gpu is None else tuning.setting_for(plan, self._gpu)
         card = grids.H100 if self._gpu is None else grids.card_at(self._gpu)
         for whole in launches_for(plan, has_native_float8(self._target), setting):

@@ -11,7 +11,6 @@ from platformdirs import user_cache_path
 from tritensor._optional import require
 from tritensor._plan.forms import CACHE_SIZE
 from tritensor._plan.regions import Plan
-from tritensor._plan.tasks import Copy
 from tritensor._triton.tuned import Key, Tuned
 from tritensor.kernels.schedule import DEFAULT_SETTING, Setting
 
@@ -34,7 +33,7 @@ def pattern_of(plan: Plan) -> str | None:
         str(n * side.element.size) for n, side in zip(schedule.vectors, (schedule.source, schedule.target), strict=True)
     )
     # These change how many registers a block takes, and so which setting wins.
-    fused = " terms" * bool(task.terms) + " samples" * task.chooses if isinstance(task, Copy) else ""
+    fused = " terms" * bool(task.terms) + " samples" * task.chooses
     return f"{task.kernel} {schedule.pattern} items={items} aligned={accesses}{fused}"
 
 
