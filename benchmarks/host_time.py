@@ -94,7 +94,7 @@ def moves(batch: int, width: int) -> dict[str, Callable[[Tensor], Callable[[], A
     """Each takes a float16 tensor of shape (batch, any length from 8 on, width), and gives a call on it."""
     scale, bias, samples = torch.ones(width), torch.ones(width), torch.ones(batch, dtype=torch.bool)
     lengths, starts = torch.ones(batch, dtype=torch.int64), torch.ones((batch, 2), dtype=torch.int64)
-    token = torch.empty(batch, 1, width, dtype=torch.float16)
+    token, index = torch.empty(batch, 1, width, dtype=torch.float16), torch.arange(4096) // 4
     return {
         "flip": lambda x: partial(tt.flip, x, 1),
         "copy with a cast": lambda x: partial(tt.copy, x, dtype=torch.float32),
@@ -112,6 +112,8 @@ def moves(batch: int, width: int) -> dict[str, Callable[[Tensor], Callable[[], A
         ),
         "cat of two": lambda x: partial(tt.cat, [token, x], 1),
         "stack of three": lambda x: partial(tt.stack, [x, x, x]),
+        "take_rows": lambda x: partial(tt.take_rows, x.flatten(0, 1), index[: 2 * x.shape[1]]),
+        "sum_rows": lambda x: partial(tt.sum_rows, x[0], index[: x.shape[1]], x.shape[1] // 2),
     }
 
 

@@ -70,6 +70,20 @@ def test_terms_in_float32(path):
     assert ((x * 3 - 384).item(), tt.copy(x, scale=3, bias=-384).item()) == (4, 3)
 
 
+def test_an_index_outside_the_rows():
+    x, index = torch.tensor([[1.0], [2.0]]), torch.tensor([-1, 2])
+    assert x[index[:1]].tolist() == [[2]]
+    with pytest.raises(IndexError):
+        x[index]
+    assert tt.take_rows(x, index).tolist() == tt.sum_rows(x, index, 2).tolist() == [[0], [0]]
+
+
+def test_sums_in_float32():
+    x, index = torch.tensor([[256.0] * 2, [1] * 2, [1] * 2], dtype=torch.bfloat16), torch.zeros(3, dtype=torch.int64)
+    assert torch.zeros_like(x[:1]).index_add_(0, index, x, alpha=2).tolist() == [[512] * 2]
+    assert tt.sum_rows(x, index, 1, weights=torch.full((3,), 2.0)).tolist() == [[516] * 2]
+
+
 def test_equal_of_float8():
     x = torch.ones(3)
     with pytest.raises(RuntimeError):
