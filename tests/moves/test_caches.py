@@ -140,6 +140,9 @@ def test_parts_of_one_form_are_planned_once():
     parts = list(np.arange(4000 * 8, dtype=np.float32).reshape(4000, 2, 4))
     assert len(set(plans_of(tt.cat, parts))) == 1
     assert np.array_equal(tt.cat(parts, 1), np.concatenate(parts, 1))
+    twice = np.zeros((2, 8000, 4), np.float32)
+    assert max(len(plan.regions) for plan in plans_of(tt.cat, parts, out=twice)) == 32
+    assert np.array_equal(tt.cat(parts, out=twice), [np.concatenate(parts)] * 2)
 
 
 @pytest.mark.parametrize("join", ["cat", "stack"])

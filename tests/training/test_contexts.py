@@ -117,3 +117,38 @@ def test_a_side_stream_orders_the_launch():
         y = tt.flip(x.fill_(1), 0)
     stream.synchronize()
     assert y.all()
+
+
+def test_a_hook_that_moves_a_saved_tensor():
+    x, scale, index = torch.ones(1000, requires_grad=True), torch.full((1000,), 2.0), torch.arange(1000)
+
+    def moved_and_spoilt(tensor):
+        old, tensor.data = tensor.data, tensor.data.clone()
+        old.fill_(-1)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(moved_and_spoilt, lambda tensor: tensor):
+        assert tt.flip(x, 0, scale=scale).tolist() == [2] * 1000
+        assert tt.take_rows(x, index).tolist() == [1] * 1000
+
+
+def test_enable_grad_inside_inference_mode_records_nothing():
+    weight = torch.nn.Parameter(torch.arange(3.0))
+    with torch.inference_mode(), torch.enable_grad():
+        results = tt.flip(torch.ones(3), 0, scale=weight), tt.flip(weight, 0), weight.flip(0)
+    assert [(each.tolist(), each.grad_fn) for each in results] == [([0, 1, 2], None), *[([2, 1, 0], None)] * 2]
+
+
+@pytest.mark.exhaustive
+def test_compiled_autograd_of_eager_moves():
+    torch.compiler.reset()
+    for shift in (1, 2):
+        x, index, found = torch.arange(4.0, requires_grad=True), torch.tensor([7, 0, 0]), []
+        ours = tt.take_rows(tt.flip_(tt.cat([tt.roll(x, shift), tt.flip(x, 0, scale=shift)]), 0), index)
+        theirs = torch.cat([x.roll(shift), x.flip(0) * shift]).flip(0)[index]
+        for result in (ours, theirs):
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+                result.backward(torch.tensor([1.0, 2, 3]))
+            found.append(x.grad.tolist())
+            x.grad = None
+        assert found[0] == found[1]

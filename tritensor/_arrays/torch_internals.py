@@ -20,8 +20,16 @@ from torch.autograd import forward_ad
 
 from tritensor._layout.layout import Ints
 
-# An autograd.Function that records one level of torch.func and no more, as torch's own operators do.
-SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+
+class SingleLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """An autograd.Function that records one level of torch.func and no more, as torch's own operators do."""
+
+    apply: Any
+
+    @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        return (ctx._autograd_function_id,)
+
 
 # Also true in a frame that Dynamo has skipped, because it would still trace the frames below.
 dynamo_is_watching = get_eval_frame_callback
@@ -32,6 +40,8 @@ is_deterministic = torch._C._get_deterministic_algorithms
 _has_names = getattr(torch.Tensor, "has_names", lambda tensor: False)
 _PLAIN = torch.Tensor, torch.nn.Parameter
 _NUMBERS = float, int
+_is_switched_off = torch._C._dispatch_tls_is_dispatch_key_excluded
+_AUTOGRAD_KEY = torch._C.DispatchKey.AutogradFunctionality
 # Subclasses with which torch itself stands in for a plain tensor.
 _STAND_INS = {
     "torch._subclasses.fake_tensor": "FakeTensor",
@@ -75,7 +85,8 @@ def watcher_of(sources: Sequence[Any], extras: Mapping[str, Any], out: Any) -> s
             has_foreign = True
     if has_subclass or (has_tensor and is_watched()):
         return None if thread.in_kernel else DISPATCHER
-    if requires_grad and torch.is_grad_enabled() and not thread.in_kernel:
+    # Inference mode switches autograd off for good, whatever `enable_grad` then says.
+    if requires_grad and torch.is_grad_enabled() and not (thread.in_kernel or _is_switched_off(_AUTOGRAD_KEY)):
         # Autograd can keep only torch's tensors for the backward.
         return DISPATCHER if has_foreign else AUTOGRAD
     return None

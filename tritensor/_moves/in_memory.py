@@ -17,7 +17,7 @@ from tritensor._plan.regions import Plan
 from tritensor._selection import executor_for
 from tritensor._types import Array
 
-# Tells autograd of a move before it is made. It takes the call, its sources and extras, the result, and `out`.
+# Tells autograd of a move. It takes the call, its sources and extras, the result, and `out`.
 Recorder = Callable[[Call, Sequence[Any], Extras, Any, Any], None]
 
 
@@ -83,11 +83,10 @@ def run(
     executor = executor_for(call.result.device)
     if target is None:
         result, target = executor.allocate(call.result, sources[0])
-        if record:
-            record(call, sources, extras, result, None)
         if target.address % VECTOR_BYTES:
             # The plan is for aligned memory, which a custom allocator need not give.
-            return run(already_checked, (call.move,), arrays, extras, result)
+            target = _describe(result)
+            plan = _plan(already_checked, (call.move,), arrays, call.extras, target).plan
     else:
         result = out
         if target.owner is not out or not target.writable:
@@ -103,7 +102,8 @@ def run(
                         return run(already_checked, (call.move,), *apart, out)
                     break
         # First, so that autograd knows even if the write is interrupted.
-        executor.note_write(target)
+        if check is not _check_step:
+            executor.note_write(target)
     if watchers and check is not _check_step:
         notify(call)
     if planned.steps:
@@ -115,6 +115,9 @@ def run(
         executor.run(plan, arrays, arguments)
     if target.owner is not result and numpy_arrays.is_copy(target, result):
         result[...] = target.owner
+    if record and out is None:
+        # Last, since a hook on the tensors that it saves may move or free their memory.
+        record(call, sources, extras, result, None)
     return result  # type: ignore[no-any-return]
 
 

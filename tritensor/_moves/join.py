@@ -139,7 +139,7 @@ class Join(Rule):
     def steps(self, sources: Sequence[Layout], target: Layout) -> Sequence[Step]:
         """A launch at a time. Parts of one form then repeat one call, which is planned once."""
         shapes = [each.shape for each in sources]
-        if len(shapes) <= _PARTS_A_LAUNCH or self.shape(shapes) != target.shape:
+        if len(shapes) <= _PARTS_A_LAUNCH or self.shape(shapes)[self.dims[0]] != target.shape[self.dims[0]]:
             return ()
         (dim,), spans, steps, start = self.dims, self.spans(shapes), [], 0
         for first in range(0, len(shapes), _PARTS_A_LAUNCH):

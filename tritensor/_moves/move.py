@@ -191,7 +191,7 @@ class Call(NamedTuple):
 
     move: Move | None  # None for `equal`
     sources: Sequence[Form]
-    extras: Extras  # with forms in place of arrays
+    extras: Extras  # with forms in place of arrays; in a cached call, the numbers are those of its first use
     result: Form  # for `equal`, the other side
 
 

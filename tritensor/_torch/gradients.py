@@ -26,7 +26,7 @@ _TORCHS_OWN = Tensor, torch.SymInt, torch.SymFloat
 
 
 def record(call: Call, sources: Sequence[Tensor], extras: Extras, result: Tensor, out: Tensor | None = None) -> None:
-    """Tells autograd that `result`, which need not have been written yet, comes of this call."""
+    """Tells autograd that `result` comes of this call. A write to `out` is told of first, since it may be refused."""
     move = call.move
     assert move is not None
     if out is not None:
@@ -52,7 +52,7 @@ def check_write(move: Move, sources: Sequence[Tensor], extras: Extras, out: Tens
         raise ValueError("flip_ would change a leaf that requires grad; use flip, or call it under torch.no_grad()")
 
 
-class Single(torch_internals.SingleLevelFunction):  # type: ignore[misc]
+class Single(torch_internals.SingleLevelFunction):
     """y = move(x) * scale + bias or, where the terms follow the source, move(x * scale + bias).
 
     Each form's gradient is the other form, so backward is one launch.
@@ -187,7 +187,7 @@ def _order_of(shape: Ints, strides: Ints) -> Ints | None:
     return None if torch_internals.depend_on_data((*shape, *strides)) else tuple(stride_order(shape, strides))
 
 
-class ByIndex(torch_internals.SingleLevelFunction):  # type: ignore[misc]
+class ByIndex(torch_internals.SingleLevelFunction):
     """The rules of `row_rules.py`. Each is linear in `x` and in its factor, which may be None."""
 
     @staticmethod
@@ -260,7 +260,7 @@ def _check_by_index(sources: Sequence[Any], extras: Extras, out: None, rule: Rul
     return Move(rule, shape, element, tuple(reversed(range(len(shape)))))
 
 
-class Joined(torch_internals.SingleLevelFunction):  # type: ignore[misc]
+class Joined(torch_internals.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, made: tuple[Call, Tensor], *parts: Tensor) -> Tensor:
         ctx.call, result = made
@@ -365,7 +365,7 @@ def _record_in_place(x: Tensor, move: Move) -> None:
         raise ValueError(f"autograd cannot follow flip_ here, so use flip: {error}") from None
 
 
-class InPlace(torch_internals.SingleLevelFunction):  # type: ignore[misc]
+class InPlace(torch_internals.SingleLevelFunction):
     """A flip is its own gradient."""
 
     @staticmethod
