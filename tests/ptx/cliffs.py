@@ -130,7 +130,7 @@ def main(workloads):
     WORKLOADS are built-in groups, built-in names, or files. The default is every built-in one.
     """
     row = (
-        f"{{:{max(len(each.name) for each in workloads) + 2}}}" + "{:>5}{:>7}{:>9}{:>9}{:>7}{:>15}{:>11}{:>11}  {:12}{}"
+        f"{{:{max(len(each.name) for each in workloads) + 2}}}" + "{:>5}{:>7}{:>9}{:>9}{:>7}{:>15}{:>11}{:>11}  {:14} {}"
     )
     columns = "L1", "issue", "L2 read", "L2 write", "trips", "KiB in flight", "conflicts", "registers"
     print(row.format("", *columns, "cliff", "kernels"))
