@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import tritensor as tt
 from tests.commands import ROOT, TORCHRUN, output_of
+from tests.marks import matrix
 from tritensor import perf
 from tritensor._triton import tuning_file
 from tritensor.perf import clocks, machines
@@ -35,7 +36,10 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+WITH_PYTHON = [page for page in PAGES if blocks(page, "python")]
+
+
+@pytest.mark.parametrize("page", matrix(WITH_PYTHON, quick=[x for x in WITH_PYTHON if "# torchrun" not in text_of(x)]))
 def test_the_python_examples(page, tmp_path, capsys, monkeypatch):
     # Dynamo imports the module of a function that it traces.
     monkeypatch.setitem(sys.modules, "example", ModuleType("example"))

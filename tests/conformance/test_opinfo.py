@@ -178,6 +178,7 @@ def test_functions_on_torch_tensors(op_db, path, name, dtype):
             assert_same_result(actual, expected)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "target"), [("bfloat16", "bfloat16"), ("half", "float16"), ("bool", "bool")])
 def test_conversions(op_db, path, name, target):
     samples = samples_of(op_db[name], path, "float32")

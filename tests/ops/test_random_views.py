@@ -1,6 +1,7 @@
 """Every op over random chains of views, against NumPy."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,6 +45,7 @@ def test_out_gets_its_elements_and_nothing_else_is_written(path, size_class, dat
     assert_same_bits(buffer, expected)
 
 
+@pytest.mark.exhaustive
 @given(st.data(), shapes(), SAME | CASTS)
 def test_equal_notices_any_one_element(path, size_class, data, shape, dtypes):
     base = random_numbers(shape, dtypes[0])

@@ -416,6 +416,7 @@ def test_results_go_through_a_pipe_once_and_a_file_keeps_its_mode(tmp_path):
     assert (pipe.is_fifo(), file.stat().st_mode & 0o777, len(file.read_text().splitlines())) == (True, 0o600, 4)
 
 
+@pytest.mark.exhaustive
 def test_results_on_standard_output_are_all_that_it_holds():
     arguments = ["bench", "cube_100_dim0", "--device=cpu", "--size=1kB", "--peer=copy", "--json=/dev/stdout"]
     assert len(json.loads(output_of(sys.executable, "-m", "tritensor", *arguments))["records"]) == 1

@@ -129,9 +129,8 @@ def main(workloads):
 
     WORKLOADS are built-in groups, built-in names, or files. The default is every built-in one.
     """
-    row = (
-        f"{{:{max(len(each.name) for each in workloads) + 2}}}" + "{:>5}{:>7}{:>9}{:>9}{:>7}{:>15}{:>11}{:>11}  {:14} {}"
-    )
+    name_width = max(len(each.name) for each in workloads) + 2
+    row = f"{{:{name_width}}}" + "{:>5}{:>7}{:>9}{:>9}{:>7}{:>15}{:>11}{:>11}  {:14} {}"
     columns = "L1", "issue", "L2 read", "L2 write", "trips", "KiB in flight", "conflicts", "registers"
     print(row.format("", *columns, "cliff", "kernels"))
     cliffs = 0

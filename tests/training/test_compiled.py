@@ -135,6 +135,7 @@ def test_forward_mode_inside(name, backend):
     torch.testing.assert_close(compiled(x), derivative(theirs, x))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_what_is_no_operator_breaks_the_graph_and_is_still_right():
     def checks(x, array):

@@ -64,6 +64,7 @@ def training(rank, wrapper):
     torch.testing.assert_close(*weights)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 def test_models_train_to_the_same_weights(run, wrapper):
     run(training, wrapper)

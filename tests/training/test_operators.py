@@ -153,6 +153,7 @@ def test_fx_records_a_call_whichever_argument_it_traces():
     assert (y.tolist(), flag.item()) == ([2, 2, 0], False)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("imports", ["torch, tritensor as tt", "tritensor as tt, torch"])
 def test_either_import_order_with_the_first_call_compiled(imports):
     program = f"""

@@ -34,6 +34,8 @@ def pattern_of(plan: Plan) -> str | None:
     )
     # These change how many registers a block takes, and so which setting wins.
     fused = " terms" * bool(task.terms) + " samples" * task.chooses
+    # Rows by index take two trips to memory, so they must not vote on the setting of plain copies.
+    fused += " indexed" * (region.moves_rows and task.kernel == "copy")
     return f"{task.kernel} {schedule.pattern} items={items} aligned={accesses}{fused}"
 
 
