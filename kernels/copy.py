@@ -6,6 +6,7 @@ import triton.language as tl
 from tritensor._plan.tasks import Argument, Copy
 from tritensor.kernels.lib.casts import cast, decode, encode, resolve, value_type
 from tritensor.kernels.lib.items import store_items
+from tritensor.kernels.lib.registers import is_one_a_lane
 
 
 @triton.jit
@@ -93,15 +94,15 @@ def store_pieces(pieces: tl.tuple, TARGET: tl.constexpr) -> None:
 
 
 @triton.jit
-def in_windows(tracks: tl.tuple, windows: tl.tuple, MOST_ITEMS: tl.constexpr = None) -> tl.tensor:
+def in_windows(tracks: tl.tuple, windows: tl.tuple, WHOLE_LANES: tl.constexpr = False) -> tl.tensor:
     """The last tracks are the index in the source, on each window's dim.
 
-    Given MOST_ITEMS, it leaves out the windows whose index has more values than that.
+    With WHOLE_LANES, it leaves out the windows whose index changes within a lane.
     """
     inside = tl.full([], True, tl.int1)
     for k in tl.static_range(len(windows)):
         index = tracks[len(tracks) - len(windows) + k]
-        if MOST_ITEMS is None or index.numel <= MOST_ITEMS:
+        if not WHOLE_LANES or is_one_a_lane(index.shape):
             # As an unsigned number a negative index is huge, so one comparison tests both ends.
             inside &= _unsigned(index) < _unsigned(windows[k].extent)
     return inside

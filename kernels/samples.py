@@ -18,7 +18,7 @@ from tritensor.kernels.copy import converted, in_windows, load_terms, store_piec
 from tritensor.kernels.lib.casts import decode, resolve
 from tritensor.kernels.lib.indices import Divisor, Locator, Steps, divide, follow, locate, step
 from tritensor.kernels.lib.items import Fence, advance, dry_run
-from tritensor.kernels.lib.registers import or_into
+from tritensor.kernels.lib.registers import is_one_a_lane, or_into
 
 _SOME_INSIDE, _SOME_OUTSIDE = tl.constexpr(1), tl.constexpr(2)
 
@@ -150,8 +150,8 @@ def load_by_lane(sample: tl.tuple, extras: tl.tuple, GROUP: tl.constexpr) -> tl.
     for k in tl.static_range(len(sample.tracks)):
         wanted = _is_wanted(sample, k, GROUP)
         if LANES > 1:
-            may_be_inside = in_windows(_shifted_tracks(sample.tracks[k], shifts, sample.numbers), windows, LANES)
-            needed |= may_be_inside & wanted if wanted.numel <= LANES else may_be_inside
+            may_be_inside = in_windows(_shifted_tracks(sample.tracks[k], shifts, sample.numbers), windows, True)
+            needed |= may_be_inside & wanted if is_one_a_lane(wanted.shape) else may_be_inside
         masks += (sample.is_there & wanted,)
     fence = Fence(sample.is_there & needed, sample.bounds)
     return _loaded(_shifted(sample, shifts, GROUP), masks, extras, windows, fence, GROUP)

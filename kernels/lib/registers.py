@@ -1,5 +1,7 @@
 """Rearrangements and running totals within a lane. That lies in one thread, so they cost no shuffle."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 
@@ -107,3 +109,9 @@ def or_into(found: tl.tensor, words: tl.tensor, LANES: tl.constexpr) -> tl.tenso
 @triton.jit
 def by_lane(values: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     return tl.reshape(values, [LANES, values.numel // LANES])
+
+
+@triton.constexpr_function
+def is_one_a_lane(shape: Sequence[int]) -> bool:
+    """Whether a part of a piece with this shape is the same for all the items of a lane."""
+    return all(size == 1 for size in list(shape)[1:])

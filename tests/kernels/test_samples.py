@@ -92,3 +92,13 @@ def test_twins_that_go_by_program_may_differ_in_their_blocks(path):
     if path.name != "interpreter":
         found = tt.flip(path.torch(x), -1, samples=path.torch(samples))
         assert np.array_equal(found.cpu().numpy(), np.where(samples[:, None, None], x[..., ::-1], x))
+
+
+@pytest.mark.parametrize("order", [(2, 1, 0), (0, 1, 2)], ids=["samples", "window"])
+def test_a_test_that_changes_within_a_lane_rules_no_lane_out(path, order):
+    """A lane is a pixel, whose channels are the samples, or else hang over the window's edge."""
+    x = torch.arange(3 * 40 * 3.0, device=path.device).view(3, 40, 3).permute(order)
+    samples = torch.tensor([True, False, True], device=path.device)
+    cropped = torch.nn.functional.pad(x, (1, -1, -5, 5))
+    expected = torch.where(samples[:, None, None], cropped.flip(1), cropped)
+    assert torch.equal(tt.crop(x, (5, -1), (40, 3), flip=1, samples=samples), expected)

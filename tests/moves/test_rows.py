@@ -309,8 +309,8 @@ def test_offsets_past_2_to_the_31(path, width):
 
 
 def routed(function, width, dtype, each, **options):
-    """32 MiB of rows, in a random order, where `each` of them go with one row of the other side."""
-    count = 2**25 // width // numpy_dtype(dtype).itemsize // each * each
+    """32 MiB of rows, which fill the card. `each` rows of the other side go with one of them, in a random order."""
+    count = 2**25 // width // numpy_dtype(dtype).itemsize * each
     index = np.random.default_rng(0).permutation(count) // each
     x = zeros((count // each if function is tt.take_rows else count) * width, numpy_dtype(dtype)).reshape(-1, width)
     return cliffs.measure(function, x, index, *[count // each] * (function is tt.sum_rows), **options)
