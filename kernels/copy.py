@@ -94,15 +94,15 @@ def store_pieces(pieces: tl.tuple, TARGET: tl.constexpr) -> None:
 
 
 @triton.jit
-def in_windows(tracks: tl.tuple, windows: tl.tuple, WHOLE_LANES: tl.constexpr = False) -> tl.tensor:
+def in_windows(tracks: tl.tuple, windows: tl.tuple, LANES: tl.constexpr = None) -> tl.tensor:
     """The last tracks are the index in the source, on each window's dim.
 
-    With WHOLE_LANES, it leaves out the windows whose index changes within a lane.
+    Given LANES, it leaves out the windows whose index changes within a lane.
     """
     inside = tl.full([], True, tl.int1)
     for k in tl.static_range(len(windows)):
         index = tracks[len(tracks) - len(windows) + k]
-        if not WHOLE_LANES or is_one_a_lane(index.shape):
+        if LANES is None or is_one_a_lane(index.shape, LANES):
             # As an unsigned number a negative index is huge, so one comparison tests both ends.
             inside &= _unsigned(index) < _unsigned(windows[k].extent)
     return inside

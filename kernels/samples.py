@@ -146,12 +146,12 @@ def load_by_lane(sample: tl.tuple, extras: tl.tuple, GROUP: tl.constexpr) -> tl.
     windows = () if GROUP.task.outside == "mirror" else sample.numbers.windows
 
     # A lane is loaded unless, for each of its pieces, a test that holds for the whole lane rules it out.
-    needed, masks = tl.full([], LANES == 1, tl.int1), ()
+    # Nothing else keeps a window of size 1 from reading outside the source.
+    needed, masks = tl.full([], False, tl.int1), ()
     for k in tl.static_range(len(sample.tracks)):
         wanted = _is_wanted(sample, k, GROUP)
-        if LANES > 1:
-            may_be_inside = in_windows(_shifted_tracks(sample.tracks[k], shifts, sample.numbers), windows, True)
-            needed |= may_be_inside & wanted if is_one_a_lane(wanted.shape) else may_be_inside
+        may_be_inside = in_windows(_shifted_tracks(sample.tracks[k], shifts, sample.numbers), windows, LANES)
+        needed |= may_be_inside & wanted if is_one_a_lane(wanted.shape, LANES) else may_be_inside
         masks += (sample.is_there & wanted,)
     fence = Fence(sample.is_there & needed, sample.bounds)
     return _loaded(_shifted(sample, shifts, GROUP), masks, extras, windows, fence, GROUP)

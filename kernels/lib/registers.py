@@ -112,6 +112,6 @@ def by_lane(values: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
 
 
 @triton.constexpr_function
-def is_one_a_lane(shape: Sequence[int]) -> bool:
-    """Whether a part of a piece with this shape is the same for all the items of a lane."""
-    return all(size == 1 for size in list(shape)[1:])
+def is_one_a_lane(shape: Sequence[int], lanes: int) -> bool:
+    """Whether a part of a piece is the same for all of a lane. With no lanes, that is for the whole block."""
+    return len(shape) == 0 if lanes == 1 else all(size == 1 for size in list(shape)[1:])

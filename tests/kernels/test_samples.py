@@ -102,3 +102,12 @@ def test_a_test_that_changes_within_a_lane_rules_no_lane_out(path, order):
     cropped = torch.nn.functional.pad(x, (1, -1, -5, 5))
     expected = torch.where(samples[:, None, None], cropped.flip(1), cropped)
     assert torch.equal(tt.crop(x, (5, -1), (40, 3), flip=1, samples=samples), expected)
+
+
+@pytest.mark.parametrize("size_class", ["large"], indirect=True)
+def test_a_window_of_one_item_reads_nothing_outside(path, size_class):
+    """The walk is a transpose, whose pattern has no lanes. The stand-ins for a GPU check every address."""
+    x = torch.ones(64, 64, 1, device=path.device).transpose(0, 1)
+    samples = torch.arange(64, device=path.device) % 2 == 0
+    found = tt.crop(x, -1, 1, fill=7, flip=1, samples=samples, memory_format="contiguous")
+    assert torch.equal(found, torch.full_like(x, 7))
