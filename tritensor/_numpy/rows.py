@@ -16,8 +16,8 @@ from tritensor._numpy.regions import HostRegion, View, view_at
 from tritensor._numpy.threads import quietly, run_pieces
 from tritensor._plan.elements import Element, working_float
 
-# Items in a block. Its sums, its products and the rows as they were stored all fit in a core's cache.
-_BLOCK_ITEMS = 2**17
+# Items in a block. With fewer, NumPy's calls are so short that two threads mostly wait for Python's lock.
+_BLOCK_ITEMS = 2**18
 # With no arithmetic there is no temporary, and a larger block spares Python.
 _PLAIN_BLOCK_BYTES = 2**21
 # Below this, a fast conversion takes longer to set up than it saves.
@@ -106,7 +106,7 @@ def dot_rows(x: Operand, target: Operand, beside: Operand, index: Operand) -> No
         for columns in blocks(rows.values.shape[1:], column_extents) if named.any() else ():
             first = rows.part(columns).taken(wanted, work).reshape(len(wanted), -1)
             second = _widened(others[(*place, *columns)], beside.form.element, work).reshape(first.shape)
-            totals += np.einsum("ij,ij->i", first, second)
+            totals += np.vecdot(first, second)
         convert(work, target.form.element, result[place], np.where(named, totals, 0))
 
     run_pieces(dot, _in_batches(result.shape, row_count))
