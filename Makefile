@@ -10,7 +10,7 @@ PYTEST = .venv-test/bin/python -m pytest -n auto --maxprocesses 8 --dist workste
 # The long lists of shapes, dtypes and settings try the planner, so the pinned Triton is enough for them.
 LEFT_OUT = numpy or cuda or small- or test_on_every_path or test_every_pair_of_dtypes or test_a_swap_writes \
 	or (test_workloads.py and test_a_reduction)
-KERNEL_TESTS = tests/kernels tests/executors tests/ops tests/ptx -m every_triton -k "not ($(LEFT_OUT))"
+KERNEL_TESTS = tests/kernels tests/executors tests/ops tests/ptx --thinned -m every_triton -k "not ($(LEFT_OUT))"
 
 .PHONY: bench test test-exhaustive cliffs diff-kernels lint test-oldest-triton test-newest-triton test-numpy-alone
 .PHONY: gpu rehearse-gpu

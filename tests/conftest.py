@@ -1,6 +1,8 @@
 import contextlib
 import os
+import random
 import signal
+from collections import defaultdict
 
 import pytest
 import torch
@@ -36,6 +38,7 @@ os.environ["TRITENSOR_TUNING_FILE"] = os.path.join(os.devnull, "tuning.json")
 
 def pytest_addoption(parser):
     parser.addoption("--as-on-a-gpu", metavar="FOLDER", help=as_on_a_gpu.__doc__)
+    parser.addoption("--thinned", action="store_true", help="Run a third of the exhaustive cases of each `long` test.")
 
 
 def pytest_configure(config):
@@ -53,7 +56,7 @@ def pytest_itemcollected(item):
         item.add_marker("every_triton")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Each kernel takes about half a second to compile, so searches over layouts stay off the compiled path."""
 
     def too_many_kernels(item):
@@ -61,6 +64,19 @@ def pytest_collection_modifyitems(items):
         return compiled and (item.get_closest_marker("many_kernels") or is_hypothesis_test(item.function))
 
     items[:] = [item for item in items if not too_many_kernels(item)]
+    if config.getoption("--thinned"):
+        items[:] = thinned(items)
+
+
+def thinned(items):
+    """The same cases in every run. They are drawn, since every third one could always have the same parameter."""
+    cases, left_out = defaultdict(list), set()
+    for item in items:
+        if item.get_closest_marker("long") and item.get_closest_marker("exhaustive"):
+            cases[item.function].append(item)
+    for each in cases.values():
+        left_out.update(random.Random(0).sample(each, len(each) - round(len(each) / 3)))
+    return [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

@@ -152,6 +152,7 @@ OPINFO = {
 
 @pytest.mark.parametrize("dtype", matrix(["float32", "bfloat16", "int64", "complex64"], quick=["float32"]))
 @pytest.mark.parametrize("name", matrix(OPINFO, quick=["contiguous", "flip", "roll", "cat", "equal"]))
+@pytest.mark.long
 def test_torchs_own_samples(op_db, device, name, dtype):
     op, dtype, taken = op_db[name], getattr(torch, dtype), set()
     if not op.supports_dtype(dtype, device):

@@ -140,6 +140,7 @@ def in_every_form(job):
         (["-O", "-X", "utf8"], ["./job/compiled.pyc"]),
     ],
 )
+@pytest.mark.long
 def test_each_way_to_name_a_script(tmp_path, flags, words):
     status, output, errors, _ = assert_alike(tmp_path, in_every_form, words, flags)
     assert (status, errors, "beside typed" in output) == (0, "", True)

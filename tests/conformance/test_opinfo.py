@@ -139,6 +139,7 @@ def accepted(name, op, path, dtype):
 
 @each_item_size
 @pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.long
 def test_views(op_db, path, name, dtype):
     samples = accepted(name, op_db[name], path, dtype)
     assert len(samples) >= VIEWS[name].least
@@ -154,6 +155,7 @@ def test_views(op_db, path, name, dtype):
 
 @each_item_size
 @pytest.mark.parametrize("name", MOVES)
+@pytest.mark.long
 def test_moves(op_db, path, name, dtype):
     for sample in accepted(name, op_db[name], path, dtype):
         with naming(sample):
@@ -180,6 +182,7 @@ def test_functions_on_torch_tensors(op_db, path, name, dtype):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "target"), [("bfloat16", "bfloat16"), ("half", "float16"), ("bool", "bool")])
+@pytest.mark.long
 def test_conversions(op_db, path, name, target):
     samples = samples_of(op_db[name], path, "float32")
     assert len(samples) >= 20

@@ -68,6 +68,7 @@ def test_each_byte_is_written_once(path, only_boxes, name):
 @on_kernels
 @pytest.mark.parametrize("name", matrix(["odd_transpose_2_byte", "unaligned_crop"], quick=["odd_transpose_2_byte"]))
 @pytest.mark.parametrize("task", [task for task in TASKS if task != "copy"])
+@pytest.mark.long
 def test_every_task(path, only_boxes, name, task):
     TASKS[task](path, *BOXES[name])
 

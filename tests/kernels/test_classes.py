@@ -36,6 +36,7 @@ DTYPES = [(dtype, dtype) for dtype in ("uint8", "bfloat16", "float32", "int64")]
 @pytest.mark.parametrize("name", CLASSES)
 @settings(max_examples=settings().max_examples // 3)
 @given(st.data(), st.sampled_from(DTYPES), st.sampled_from(SETTINGS))
+@pytest.mark.long
 def test_copy_and_equal(path, size_class, name, data, dtypes, setting):
     sizes, orders = CLASSES[name]
     shape, order = [data.draw(size) for size in sizes], data.draw(st.sampled_from(orders))

@@ -35,6 +35,7 @@ def zeros(dtype):
     [*((name, 32) for name in CASES), *((name, 64) for name in ONE_OF_EACH_PATTERN)],
     indirect=["index_bits"],
 )
+@pytest.mark.long
 def test_patterns(name, target, index_bits):
     source, expected = case(name)
     pattern = CASES[name][0]
@@ -44,6 +45,7 @@ def test_patterns(name, target, index_bits):
 
 @pytest.mark.parametrize("size_class", ["large"], indirect=True)
 @pytest.mark.parametrize("name", ONE_OF_EACH_PATTERN)
+@pytest.mark.long
 def test_the_other_kernels(name, target, size_class):
     source, expected = case(name)
     source, expected = (source[None], expected[None]) if source.ndim == 1 else (source, expected)
@@ -73,6 +75,7 @@ def test_swaps(pattern, target, index_bits):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.long
 def test_terms_compare_and_fingerprint_of_each_dtype(dtype, target):
     x = zeros(dtype)
     compiled(tt.compare, x, x, equal_nan=True, target=target)
@@ -87,6 +90,7 @@ def test_scale_and_bias_are_not_fused_into_one_rounding(target):
 
 
 @pytest.mark.parametrize("setting", BLOCK_SIZES[1:], ids=str)
+@pytest.mark.long
 def test_tunable_settings(setting, target, monkeypatch):
     monkeypatch.setattr(report, "DEFAULT_SETTING", setting)
     monkeypatch.setattr(schedule, "_LARGE_TRAFFIC", 0)
@@ -97,6 +101,7 @@ def test_tunable_settings(setting, target, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.long
 def test_casts_from_and_to_each_dtype(dtype, target):
     """A cast decodes and then encodes, so these reach every branch that any pair does."""
     for other in COMPLEX if dtype in COMPLEX else ["float64", "int32"]:
@@ -106,6 +111,7 @@ def test_casts_from_and_to_each_dtype(dtype, target):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float8_e4m3fn", "bfloat16", "float32", "float64", *COMPLEX])
+@pytest.mark.long
 def test_comparisons(dtype, target):
     a, b = zeros(dtype), zeros(dtype)
     compiled(tt.equal, a, b, target=target)

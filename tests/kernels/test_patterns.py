@@ -42,6 +42,7 @@ def test_each_byte_is_written_once(name, index_bits):
 
 @pytest.mark.every_triton
 @pytest.mark.parametrize("name", matrix(CASES, quick=ONE_OF_EACH_PATTERN))
+@pytest.mark.long
 def test_on_every_path(path, name, size_class):
     source, expected = case(name)
     x = on_path(path, source)

@@ -105,6 +105,7 @@ def test_each_pattern_and_each_task_as_compiled_code(path, name, task):
 @pytest.mark.parametrize("path", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("setting", matrix(BLOCK_SIZES, quick=BLOCK_SIZES[-1:]), ids=str)
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.long
 def test_every_pattern_at_every_setting(path, task, setting):
     with with_setting(path, setting), watching() as seen:
         for name in ONE_OF_EACH_PATTERN:
@@ -117,6 +118,7 @@ def test_every_pattern_at_every_setting(path, task, setting):
 
 @pytest.mark.parametrize("index_bits", [64], indirect=True)
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.long
 def test_every_pattern_with_wide_offsets(path, index_bits, task):
     with watching() as seen:
         for name in ONE_OF_EACH_PATTERN:
@@ -156,6 +158,7 @@ def patterns_in(seen):
 @pytest.mark.every_triton
 @pytest.mark.parametrize("setting", matrix(BLOCK_SIZES, quick=BLOCK_SIZES[:1]), ids=str)
 @pytest.mark.parametrize("pattern", SWAPS)
+@pytest.mark.long
 def test_a_swap_writes_each_byte_at_most_once(path, size_class, index_bits, pattern, setting):
     shape, dtype, dims = SWAPS[pattern]
     expected = random_bits((shape[0] + 2, *shape[1:]), dtype)

@@ -94,6 +94,7 @@ def test_vmap_over_per_sample_values(device):
 
 @pytest.mark.parametrize("op", matrix(EVERY_OP, quick=["crop", "cat", "unbind"]))
 @pytest.mark.parametrize("dynamic", matrix([True, False], quick=[True]))
+@pytest.mark.long
 def test_compiled(device, op, dynamic):
     for call in calls(op, 2, device):
         torch.compiler.reset()

@@ -70,6 +70,7 @@ def outcome(way, function, inputs):
 
 @pytest.mark.parametrize("batch", matrix(range(4), quick=[0]))
 @pytest.mark.parametrize("way", matrix(WAYS, quick=[way for way in WAYS if way != "compiled"]))
+@pytest.mark.long
 def test_every_way_in_agrees(way, batch):
     count, errors = 8 if way == "compiled" else 60, 0
     for seed in range(batch * count, (batch + 1) * count):

@@ -25,6 +25,7 @@ def check(call, draw):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.long
 def test_against_torch(path, size_class, op):
     for seed in range(SEEDS[path.name]):
         draw = Draw(f"{op} {seed} {size_class} {path.name}", path.device)

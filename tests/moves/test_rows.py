@@ -85,6 +85,7 @@ CASES = {
 @pytest.mark.every_triton
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("name", matrix(CASES, quick=["aligned", "odd", "scalars", "transposed"]))
+@pytest.mark.long
 def test_values(path, name, weighted):
     make, index_dtype, weight_dtype, dtype = CASES[name]
     x, index = make(), index_of(37, 11, index_dtype)

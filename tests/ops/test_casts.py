@@ -114,6 +114,7 @@ def targets_of(source):
 
 @pytest.mark.every_triton
 @pytest.mark.parametrize("source", DTYPES)
+@pytest.mark.long
 def test_every_pair_of_dtypes(path, size_class, source):
     values = samples(source)
     x = path.torch(values)

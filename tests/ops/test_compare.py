@@ -36,6 +36,7 @@ def test_any_two_layouts_and_dtypes(path, size_class, data, shape, dtype, other)
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("equal_nan", [False, True])
+@pytest.mark.long
 def test_any_bits(path, size_class, dtype, equal_nan):
     a, b = random_bits(4096, dtype), random_bits(4096, dtype, 1)
     b[::3] = a[::3]
@@ -173,6 +174,7 @@ def test_a_report_says_when_a_mismatch_is_not_finite(path, dtype):
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "bool", "float16", "bfloat16", "float8_e5m2", "float32"])
 @pytest.mark.parametrize("shape", [(2, 32, 4, 8), (2, 3, 8, 16), (2, 20, 3, 3)])
+@pytest.mark.long
 def test_across_formats_either_way_round(path, size_class, dtype, shape):
     a = random_bits(math.prod(shape), dtype).reshape(shape)
     b = np.where(np.random.default_rng(0).random(shape) < 0.02, a[::-1], a)

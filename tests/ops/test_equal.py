@@ -35,6 +35,7 @@ def test_other_shapes_are_unequal(path):
 
 
 @pytest.mark.parametrize("first", DTYPES)
+@pytest.mark.long
 def test_mixed_dtypes_compare_as_torch_does(path, first):
     def widened(x):
         return x.float() if "float8" in str(x.dtype) else x
@@ -54,6 +55,7 @@ def test_mixed_dtypes_compare_as_torch_does(path, first):
 
 @pytest.mark.parametrize("dtype", FLOATS + COMPLEX)
 @pytest.mark.parametrize("layout", ["rows", "strided", "tiles"])
+@pytest.mark.long
 def test_zeros_nans_and_infinities(path, dtype, layout):
     top = 448.0 if dtype == "float8_e4m3fn" else np.inf
     cases = [

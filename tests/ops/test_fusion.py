@@ -49,6 +49,7 @@ def test_an_absent_term_is_no_zero_or_one(path):
 
 
 @pytest.mark.parametrize("dtype", REAL)
+@pytest.mark.long
 def test_every_dtype_as_source_result_and_term(path, size_class, dtype):
     values, floats = random_numbers((5, 32), dtype), random_numbers((5, 32), "float32", 1) / 64
     kept = dtype if dtype.startswith(("float", "bfloat")) else "float32"

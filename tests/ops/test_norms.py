@@ -21,6 +21,7 @@ def norm_error(actual, expected):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.long
 def test_each_dtype_across_layouts(path, size_class, dtype):
     a, b = random_numbers((48, 32), dtype), random_numbers((32, 48), dtype, 1)
     found = tt.compare(path.torch(a), path.torch(b).T, norm_rtol=0.5)

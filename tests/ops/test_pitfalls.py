@@ -132,6 +132,7 @@ def test_three_items_two_gigabytes_apart(path):
     assert x.tolist() == [6, 5, 4]
 
 
+@pytest.mark.long
 def test_more_than_2_31_items_over_a_small_span(path):
     side = 46_400
     first, second = np.zeros(2 * side, np.uint8), np.zeros(2 * side, np.uint8)

@@ -129,10 +129,12 @@ def rows_at(x, index):
 
 
 def moved_rows(op, x, index, weights, rows):
-    """These rows of the result."""
+    """These rows of the result, which are in order."""
     if op == "take_rows":
         return rows_at(x, index[rows]) * weights[rows, None]
-    return np.array([(x[index == row].astype(np.float32) * weights[index == row, None]).sum(0) for row in rows])
+    entries, sums = np.flatnonzero(np.isin(index, rows)), np.zeros((len(rows), x.shape[1]), np.float32)
+    np.add.at(sums, np.searchsorted(rows, index[entries]), x[entries].astype(np.float32) * weights[entries, None])
+    return sums
 
 
 @pytest.mark.exhaustive
