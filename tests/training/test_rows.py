@@ -197,7 +197,7 @@ def test_an_index_of_another_kind_and_meta_tensors():
 )
 def test_backward_makes_no_full_size_temporary(function, two_threads):
     """torch allocates only the two gradients, and NumPy a few blocks."""
-    x, weights = leaves((1024, 4096), 1024, dtype=torch.float32)
+    x, weights = leaves((1024, 16384), 1024, dtype=torch.float32)
     result = function(x, torch.randperm(1024), weights=weights)
     gradient = torch.ones_like(result)
     tracemalloc.start()
