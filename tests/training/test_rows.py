@@ -200,9 +200,11 @@ def test_backward_makes_no_full_size_temporary(function, two_threads):
     x, weights = leaves((1024, 16384), 1024, dtype=torch.float32)
     result = function(x, torch.randperm(1024), weights=weights)
     gradient = torch.ones_like(result)
-    tracemalloc.start()
     with torch.profiler.profile(profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        torch.autograd.grad(result, (x, weights), gradient)
+        torch.autograd.grad(result, (x, weights), gradient, retain_graph=True)
+    # A second time, since the first may import parts of torch.
+    tracemalloc.start()
+    torch.autograd.grad(result, (x, weights), gradient)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < x.nbytes / 4
