@@ -1,6 +1,9 @@
 """Rows by index under autograd, `torch.func` and the tracers, against plain torch."""
 
+import os
 import re
+import subprocess
+import sys
 import tracemalloc
 from contextlib import nullcontext
 from functools import partial
@@ -268,3 +271,20 @@ def test_the_recipe_to_unpad_and_pad(recipes, executor):
             lambda x, weight: (x @ weight).exp() * mask[..., None],
             leaves((4, 7, 5), (5, 3)),
         )
+
+
+def test_the_gradient_of_weights_has_the_same_bits_on_any_number_of_threads():
+    """BLAS reads that number as it loads, so each takes a process."""
+    script = """
+import numpy as np
+from tritensor.perf.by_index import backward_of
+x, gradient = np.random.default_rng(0).standard_normal((2, 8, 40_000))
+(found,) = backward_of("take_rows", x, gradient, ["weights"], index=np.arange(8), weights=np.ones(8))
+np.testing.assert_allclose(found, (x * gradient).sum(1), rtol=1e-9)
+print(found.tolist())
+"""
+    one, two = (
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"OMP_NUM_THREADS": threads})
+        for threads in "12"
+    )
+    assert one == two

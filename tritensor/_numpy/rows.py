@@ -106,7 +106,8 @@ def dot_rows(x: Operand, target: Operand, beside: Operand, index: Operand) -> No
         for columns in blocks(rows.values.shape[1:], column_extents) if named.any() else ():
             first = rows.part(columns).taken(wanted, work).reshape(len(wanted), -1)
             second = _widened(others[(*place, *columns)], beside.form.element, work).reshape(first.shape)
-            totals += np.vecdot(first, second)
+            # Not `vecdot` or `matmul`: BLAS shares a long row among its threads, whose number would change the bits.
+            totals += np.einsum("ij,ij->i", first, second)
         convert(work, target.form.element, result[place], np.where(named, totals, 0))
 
     run_pieces(dot, _in_batches(result.shape, row_count))
